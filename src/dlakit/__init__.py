@@ -1,0 +1,1 @@
+"""Take a trained CNN to an edge accelerator, and show that it is right."""

@@ -1,0 +1,45 @@
+"""Faults in what the user gave us. A message names the file or layer, the rule, the value found and the way out."""
+
+import difflib
+from collections.abc import Collection
+
+
+class Error(Exception):
+    """A fault in the user's input, as opposed to a bug in dlakit."""
+
+
+class FileError(Error):
+    """A file cannot be read or written, or is not what it should be."""
+
+
+class OptionError(Error):
+    """An option has a value that is not valid, or does not go with the others."""
+
+
+class ModelError(Error):
+    """A model contradicts itself or its weights."""
+
+
+class UnsupportedError(Error):
+    """The input is valid, but dlakit or the target cannot run it."""
+
+
+class CalibrationError(Error):
+    """The ranges that int8 needs are missing or unusable."""
+
+
+class DataError(Error):
+    """An image, a batch, a buffer or a label does not suit the model."""
+
+
+class HardwareError(Error):
+    """A program would hang or corrupt the accelerator."""
+
+
+def check_choice(what: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a value that is not one of `choices`, and list them."""
+    if isinstance(value, str) and value in choices:
+        return
+    close = difflib.get_close_matches(str(value), choices, n=1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    raise OptionError(f"{value!r} is not a valid {what}.{hint} Choose from: {', '.join(choices)}.")

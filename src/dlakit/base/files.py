@@ -1,0 +1,61 @@
+"""Reading and writing files, with errors that name them."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from dlakit.base.errors import FileError
+
+PathLike = str | os.PathLike[str]
+
+
+def read_bytes(path: PathLike) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def read_text(path: PathLike) -> str:
+    """The file as UTF-8 text, without a byte-order mark and with every line end as a newline."""
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+    except UnicodeDecodeError as error:
+        raise FileError(
+            f"{path} is not UTF-8 text (byte {error.start}). Check that it is the right file, or save it as UTF-8."
+        ) from error
+
+
+@contextmanager
+def atomic_output(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it has been written whole."""
+    destination = Path(path).resolve()
+    partial = destination.parent / f".dlakit-{secrets.token_hex(6)}.partial"
+    try:
+        if destination.exists() and not destination.is_file():
+            # Renaming over a device such as /dev/null would destroy it.
+            with destination.open("wb") as file:
+                yield file
+            return
+        try:
+            with partial.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(destination)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise FileError(
+            f"cannot write {path}: {error.strerror}. Check that its folder exists, is writable and has room."
+        ) from error
+
+
+def write_bytes(path: PathLike, data: bytes) -> None:
+    with atomic_output(path) as file:
+        file.write(data)

@@ -1,0 +1,109 @@
+"""The graph: nodes in an order that can run, each of which defines one named tensor."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from dlakit.base.arrays import Shape, shape_text
+from dlakit.base.errors import ModelError
+from dlakit.graph.ops import Op, ShapeError
+from dlakit.graph.parameters import Parameter
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer of the source model, in its author's words. Several nodes may come from one."""
+
+    name: str
+    kind: str
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.kind})"
+
+
+@dataclass(frozen=True)
+class Node:
+    layer: Layer
+    op: Op
+    inputs: tuple[str, ...]
+    output: str
+    parameters: Mapping[str, Parameter] = field(default_factory=dict)
+    """By role; each operator's docstring lists its roles."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Shapes are those of one row: the batch axis of every input is 1."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    shapes: Mapping[str, Shape]
+
+    @cached_property
+    def producers(self) -> Mapping[str, Node]:
+        return {node.output: node for node in self.nodes}
+
+    @cached_property
+    def consumers(self) -> Mapping[str, tuple[Node, ...]]:
+        """The nodes that read each tensor, once each."""
+        readers: dict[str, list[Node]] = {name: [] for name in self.shapes}
+        for node in self.nodes:
+            for name in dict.fromkeys(node.inputs):
+                readers[name].append(node)
+        return {name: tuple(nodes) for name, nodes in readers.items()}
+
+    def sole_consumer(self, tensor: str) -> Node | None:
+        """The one node that needs `tensor`, if nothing else does."""
+        readers = self.consumers[tensor]
+        return readers[0] if len(readers) == 1 and tensor not in self.outputs else None
+
+    def between(self, inputs: Iterable[str], outputs: Iterable[str]) -> "Graph":
+        """The part that computes `outputs`, given `inputs` and the graph's own. Only inputs that it reads remain."""
+        given, outputs = dict.fromkeys((*inputs, *self.inputs)), tuple(outputs)
+        needed, nodes = set(outputs), []
+        for node in reversed(self.nodes):
+            if node.output in needed and node.output not in given:
+                needed.update(node.inputs)
+                nodes.append(node)
+        shapes = {name: shape for name, shape in self.shapes.items() if name in needed}
+        return Graph(tuple(name for name in given if name in needed), outputs, tuple(reversed(nodes)), shapes)
+
+
+class GraphBuilder:
+    """The way to make a graph: every node is checked against its shape rule as it is added."""
+
+    def __init__(self, inputs: Mapping[str, Shape] | None = None) -> None:
+        self.shapes: dict[str, Shape] = dict(inputs or {})
+        self.inputs: list[str] = list(self.shapes)
+        self.nodes: list[Node] = []
+
+    def add_input(self, name: str, shape: Shape) -> str:
+        if name in self.shapes:
+            raise ModelError(f"the input {name!r} is defined twice. Give each tensor its own name.")
+        self.inputs.append(name)
+        self.shapes[name] = shape
+        return name
+
+    def add(self, node: Node) -> str:
+        for name in node.inputs:
+            if name not in self.shapes:
+                raise ModelError(f"{node.layer} reads {name!r}, which no earlier layer writes. Check the name.")
+        if node.output in self.shapes:
+            raise ModelError(f"{node.layer} writes {node.output!r} a second time. Give each tensor its own name.")
+        try:
+            shape = node.op.output_shape(*(self.shapes[name] for name in node.inputs))
+            if min(shape, default=1) < 1:
+                raise ShapeError(f"its output would be {shape_text(shape)}")
+        except ShapeError as error:
+            raise ModelError(f"{node.layer}: {error}. Correct the layer, or the size of the input.") from None
+        self.shapes[node.output] = shape
+        self.nodes.append(node)
+        return node.output
+
+    def finish(self, outputs: Iterable[str]) -> Graph:
+        graph = Graph(tuple(self.inputs), tuple(outputs), tuple(self.nodes), dict(self.shapes))
+        for name in graph.outputs:
+            if name not in self.shapes:
+                raise ModelError(f"no layer writes the output {name!r}. Check the name.")
+        return graph

@@ -1,0 +1,372 @@
+"""The operators. Each is a frozen value with a shape rule; shapes include the batch axis, and images are NCHW.
+
+Axes are never negative. A docstring's quoted words are the roles of the node's parameters.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from dlakit.base.arrays import Shape, shape_text
+from dlakit.base.errors import ModelError
+
+Pair = tuple[int, int]
+
+
+class ShapeError(ModelError):
+    """An operator cannot take these shapes. The graph builder adds the layer's name."""
+
+
+@dataclass(frozen=True)
+class Op(ABC):
+    @abstractmethod
+    def output_shape(self, *inputs: Shape) -> Shape: ...
+
+
+@dataclass(frozen=True)
+class SameShape(Op):
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return _single(inputs)
+
+
+@dataclass(frozen=True)
+class Pointwise(SameShape):
+    """A function of one element, the same for every element, with no parameters."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window. Every pair is (height, width)."""
+
+    kernel: Pair = (1, 1)
+    stride: Pair = (1, 1)
+    dilation: Pair = (1, 1)
+    pad_before: Pair = (0, 0)
+    pad_after: Pair = (0, 0)
+
+    def __post_init__(self) -> None:
+        if min(*self.kernel, *self.stride, *self.dilation) < 1 or min(*self.pad_before, *self.pad_after) < 0:
+            raise ShapeError(
+                f"its kernel {self.kernel}, stride {self.stride} and dilation {self.dilation} must be positive, "
+                f"and its padding {self.pad_before + self.pad_after} not negative"
+            )
+
+    def extent(self, axis: int) -> int:
+        return (self.kernel[axis] - 1) * self.dilation[axis] + 1
+
+    def positions(self, axis: int, size: int) -> int:
+        padded = size + self.pad_before[axis] + self.pad_after[axis]
+        if padded < self.extent(axis):
+            raise ShapeError(f"its window spans {self.extent(axis)}, and its padded input only {padded}")
+        return (padded - self.extent(axis)) // self.stride[axis] + 1
+
+
+@dataclass(frozen=True)
+class Constant(Op):
+    """The parameter "value". It has no batch of its own, and broadcasts over the rows."""
+
+    shape: Shape
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return self.shape
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """Convolution with "weight" [channels, input channels / groups, height, width] and an optional "bias"."""
+
+    channels: int
+    window: Window = Window()
+    groups: int = 1
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        rows, channels, height, width = _image(inputs)
+        _check_groups(channels, self.channels, self.groups)
+        return rows, self.channels, self.window.positions(0, height), self.window.positions(1, width)
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Op):
+    """Transposed convolution with "weight" [input channels, channels / groups, height, width] and an optional "bias".
+
+    The window's padding is cut from the result, and `output_padding` is added after it.
+    """
+
+    channels: int
+    window: Window
+    groups: int = 1
+    output_padding: Pair = (0, 0)
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        rows, channels, *sizes = _image(inputs)
+        _check_groups(channels, self.channels, self.groups)
+        window = self.window
+        full = [(size - 1) * window.stride[axis] + window.extent(axis) for axis, size in enumerate(sizes)]
+        cut = [window.pad_before[axis] + window.pad_after[axis] - self.output_padding[axis] for axis in (0, 1)]
+        return rows, self.channels, full[0] - cut[0], full[1] - cut[1]
+
+
+@dataclass(frozen=True)
+class Dense(Op):
+    """Flattens from `axis` on, then applies "weight" [features, inputs] (or its transpose) and an optional "bias"."""
+
+    features: int
+    axis: int = 1
+    transposed: bool = False
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        shape = _single(inputs)
+        _check_axis(self.axis, shape)
+        return (*shape[: self.axis], self.features)
+
+
+@dataclass(frozen=True)
+class BatchNorm(SameShape):
+    """Normalises axis 1 by "mean" and "variance", then applies the optional "scale" and "bias".
+
+    Caffe keeps running sums: where there is a "count", the statistics are first divided by it (zeroed if it is 0).
+    """
+
+    epsilon: float = 1e-5
+
+
+@dataclass(frozen=True)
+class Scale(SameShape):
+    """x * "scale" + "bias". Either may be absent; their shapes line up with the input's from `axis` on."""
+
+    axis: int = 1
+
+
+@dataclass(frozen=True)
+class PRelu(SameShape):
+    """Negative values times "slope", which has one value, or one for each index of axis 1."""
+
+
+@dataclass(frozen=True)
+class Identity(Pointwise):
+    pass
+
+
+@dataclass(frozen=True)
+class Relu(Pointwise):
+    negative_slope: float = 0.0
+
+
+@dataclass(frozen=True)
+class Clip(Pointwise):
+    low: float = -math.inf
+    high: float = math.inf
+
+
+@dataclass(frozen=True)
+class Function(Pointwise):
+    """Any other function of one element. `dlakit.executor` defines the names and their arguments."""
+
+    name: str
+    arguments: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class FakeQuantize(Pointwise):
+    """Rounds to the grid (q - zero_point) * scale, for whole q from `low` to `high`: a QDQ model's own scale."""
+
+    scale: float
+    zero_point: int
+    low: int = -128
+    high: int = 127
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """Combines its inputs from left to right, with NumPy's broadcasting. `coefficients` weight the terms of a sum."""
+
+    kind: Literal["add", "sub", "mul", "div", "max", "min", "pow"]
+    coefficients: tuple[float, ...] = ()
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        try:
+            return np.broadcast_shapes(*inputs)
+        except ValueError:
+            raise ShapeError(f"its inputs do not broadcast: {', '.join(map(shape_text, inputs))}") from None
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """Pooling. `overhang` is how far ceil mode lets the last window pass the padding; averages never count it."""
+
+    kind: Literal["max", "average"]
+    window: Window
+    overhang: Pair = (0, 0)
+    count_padding: bool = True
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        rows, channels, *sizes = _image(inputs)
+        return rows, channels, *(self.window.positions(axis, sizes[axis] + self.overhang[axis]) for axis in (0, 1))
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Reduces whole axes. Global pooling is this over axes 2 and 3."""
+
+    kind: Literal["mean", "sum", "max", "min"]
+    axes: tuple[int, ...]
+    keep_axes: bool = True
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        shape = _single(inputs)
+        for axis in self.axes:
+            _check_axis(axis, shape)
+        if self.keep_axes:
+            return tuple(1 if axis in self.axes else size for axis, size in enumerate(shape))
+        return tuple(size for axis, size in enumerate(shape) if axis not in self.axes)
+
+
+@dataclass(frozen=True)
+class Lrn(Op):
+    """x * (bias + alpha * mean of squares) ** -beta, over `size` channels, or size x size pixels, padded with zeros."""
+
+    size: int
+    alpha: float
+    beta: float
+    bias: float = 1.0
+    across_channels: bool = True
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return _image(inputs)
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    axis: int = 1
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        _check_axis(self.axis, _single(inputs))
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int = 1
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        _check_axis(self.axis, inputs[0])
+        if len({(len(shape), shape[: self.axis], shape[self.axis + 1 :]) for shape in inputs}) > 1:
+            raise ShapeError(f"its inputs may differ only on axis {self.axis}: {', '.join(map(shape_text, inputs))}")
+        return _resized(inputs[0], self.axis, sum(shape[self.axis] for shape in inputs))
+
+
+@dataclass(frozen=True)
+class Slice(Op):
+    """Takes range(start, stop, step) of each listed axis. A layer with several outputs is several of these."""
+
+    ranges: tuple[tuple[int, range], ...]
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        shape = _single(inputs)
+        for axis, taken in self.ranges:
+            _check_axis(axis, shape)
+            _check_indices(axis, (taken[0], taken[-1]) if taken else (), shape)
+            shape = _resized(shape, axis, len(taken))
+        return shape
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """Takes the given indices of one axis, in their order."""
+
+    axis: int
+    indices: tuple[int, ...]
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        shape = _single(inputs)
+        _check_axis(self.axis, shape)
+        _check_indices(self.axis, self.indices, shape)
+        return _resized(shape, self.axis, len(self.indices))
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """Adds (before, after) elements to every axis; neither is negative."""
+
+    amounts: tuple[Pair, ...]
+    mode: Literal["constant", "reflect", "edge"] = "constant"
+    value: float = 0.0
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        shape = _single(inputs)
+        if len(shape) != len(self.amounts):
+            raise ShapeError(f"it pads {len(self.amounts)} axes, and its input has {len(shape)}")
+        return tuple(size + sum(amount) for size, amount in zip(shape, self.amounts, strict=True))
+
+
+@dataclass(frozen=True)
+class Upsample(Op):
+    """Repeats each pixel a whole number of times."""
+
+    factor: Pair
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        rows, channels, height, width = _image(inputs)
+        return rows, channels, height * self.factor[0], width * self.factor[1]
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    """One size may be -1. Front ends put it first where the batch axis survives, so that any number of rows fits."""
+
+    shape: Shape
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        count = math.prod(_single(inputs))
+        known = math.prod(size for size in self.shape if size != -1)
+        shape = tuple(count // max(known, 1) if size == -1 else size for size in self.shape)
+        if math.prod(shape) != count:
+            raise ShapeError(f"it cannot reshape {shape_text(inputs[0])} to {shape_text(self.shape)}")
+        return shape
+
+
+@dataclass(frozen=True)
+class Transpose(Op):
+    axes: tuple[int, ...]
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        shape = _single(inputs)
+        if sorted(self.axes) != list(range(len(shape))):
+            raise ShapeError(f"{self.axes} is not an order of the {len(shape)} axes of its input")
+        return tuple(shape[axis] for axis in self.axes)
+
+
+def _single(inputs: tuple[Shape, ...]) -> Shape:
+    if len(inputs) != 1:
+        raise ShapeError(f"it takes one input, and has {len(inputs)}")
+    return inputs[0]
+
+
+def _image(inputs: tuple[Shape, ...]) -> Shape:
+    if len(_single(inputs)) != 4:
+        raise ShapeError(f"it takes an N x C x H x W input, and has {shape_text(inputs[0])}")
+    return inputs[0]
+
+
+def _resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _check_axis(axis: int, shape: Shape) -> None:
+    if not 0 <= axis < len(shape):
+        raise ShapeError(f"it works on axis {axis}, and its input is {shape_text(shape)}")
+
+
+def _check_indices(axis: int, indices: tuple[int, ...], shape: Shape) -> None:
+    if not indices:
+        raise ShapeError(f"it takes nothing from axis {axis} of {shape_text(shape)}")
+    if min(indices) < 0 or max(indices) >= shape[axis]:
+        raise ShapeError(f"it takes {min(indices)} to {max(indices)} from axis {axis} of {shape_text(shape)}")
+
+
+def _check_groups(inputs: int, outputs: int, groups: int) -> None:
+    if groups < 1 or inputs % groups or outputs % groups:
+        raise ShapeError(f"its {groups} groups must divide its {inputs} input and {outputs} output channels")
