@@ -187,10 +187,7 @@ class Elementwise(Op):
     coefficients: tuple[float, ...] = ()
 
     def output_shape(self, *inputs: Shape) -> Shape:
-        try:
-            return np.broadcast_shapes(*inputs)
-        except ValueError:
-            raise ShapeError(f"its inputs do not broadcast: {', '.join(map(shape_text, inputs))}") from None
+        return _broadcast(inputs)
 
 
 @dataclass(frozen=True)
@@ -337,6 +334,108 @@ class Transpose(Op):
         if sorted(self.axes) != list(range(len(shape))):
             raise ShapeError(f"{self.axes} is not an order of the {len(shape)} axes of its input")
         return tuple(shape[axis] for axis in self.axes)
+
+
+@dataclass(frozen=True)
+class Resize(Op):
+    """Interpolates to `size`, one axis after another. Pixels beyond the border repeat the last one.
+
+    Along each axis, output i lies at input position i * step + start; `steps` and `starts` give one value an axis.
+    "nearest" takes the pixel at or below that position.
+    """
+
+    size: Pair
+    mode: Literal["nearest", "linear", "cubic"]
+    steps: tuple[float, float]
+    starts: tuple[float, float]
+    cubic_coefficient: float = -0.75
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return *_image(inputs)[:2], *self.size
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    """(x - mean) / sqrt(variance + epsilon), with the statistics of the input itself over `axes`."""
+
+    axes: tuple[int, ...]
+    epsilon: float = 1e-5
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        for axis in self.axes:
+            _check_axis(axis, _single(inputs))
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Op):
+    axis: int = 1
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        _check_axis(self.axis, _single(inputs))
+        return inputs[0]
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    """The indices, or the values, of the `count` largest elements of an axis, largest first."""
+
+    axis: int
+    count: int = 1
+    values: bool = False
+    ties_to_last: bool = False
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        shape = _single(inputs)
+        _check_axis(self.axis, shape)
+        _check_indices(self.axis, (0, self.count - 1), shape)
+        return _resized(shape, self.axis, self.count)
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """The matrix product of two tensors over their last two axes. The other axes broadcast."""
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        left, right = inputs
+        if min(len(left), len(right)) < 2 or left[-1] != right[-2]:
+            raise ShapeError(f"it cannot multiply {shape_text(left)} by {shape_text(right)}")
+        return *_broadcast((left[:-2], right[:-2])), left[-2], right[-1]
+
+
+@dataclass(frozen=True)
+class Compare(Op):
+    """1 where the first input stands in this relation to the second, and 0 elsewhere. The inputs broadcast."""
+
+    kind: Literal["equal", "greater", "greater_equal", "less", "less_equal"]
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return _broadcast(inputs)
+
+
+@dataclass(frozen=True)
+class Select(Op):
+    """The second input where the first is not 0, and the third elsewhere. The inputs broadcast."""
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return _broadcast(inputs)
+
+
+@dataclass(frozen=True)
+class Lookup(Op):
+    """Replaces each element, a whole number, with that row of "table" [entries, features]."""
+
+    features: int
+
+    def output_shape(self, *inputs: Shape) -> Shape:
+        return *_single(inputs), self.features
+
+
+def _broadcast(inputs: tuple[Shape, ...]) -> Shape:
+    try:
+        return np.broadcast_shapes(*inputs)
+    except ValueError:
+        raise ShapeError(f"its inputs do not broadcast: {', '.join(map(shape_text, inputs))}") from None
 
 
 def _single(inputs: tuple[Shape, ...]) -> Shape:

@@ -1,0 +1,77 @@
+"""Running a whole graph on any number of rows."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from dlakit.base.arrays import Array, FloatArray
+from dlakit.executor.forward import Values, forward, parameter_values
+from dlakit.graph.core import Graph, Node
+from dlakit.graph.parameters import Store
+from dlakit.graph.rows import constant_tensors, takes_stacked_rows
+
+# `run` takes as many rows at once as keep the largest tensor to this many elements.
+_TENSOR_ELEMENTS = 1 << 21
+
+
+class Executor:
+    """Inputs are given by name, each with the same number of rows.
+
+    Every tensor but a constant is the tensors of the single rows, joined along axis 0.
+    """
+
+    def __init__(self, graph: Graph, store: Store) -> None:
+        self.graph = graph
+        self._values: dict[str, Values] = {node.output: parameter_values(node, store) for node in graph.nodes}
+        self._constants = constant_tensors(graph)
+        self._stacked = {node.output for node in graph.nodes if takes_stacked_rows(node, graph, self._constants)}
+        self._last_reader = {name: node for node in graph.nodes for name in node.inputs}
+        largest = max(math.prod(shape) for name, shape in graph.shapes.items() if name not in self._constants)
+        self.rows_at_once = max(1, _TENSOR_ELEMENTS // largest)
+
+    def tensors(self, inputs: Mapping[str, Array]) -> Iterator[tuple[str, FloatArray]]:
+        """Every tensor once, inputs first, as it is computed. None is kept after its last use, or ever overwritten."""
+        rows = self._rows(inputs)
+        live = {name: np.asarray(inputs[name], np.float32) for name in self.graph.inputs}
+        yield from list(live.items())
+        for node in self.graph.nodes:
+            result = self._compute(node, [live[name] for name in node.inputs], rows)
+            for name in set(node.inputs):
+                if self._last_reader[name] is node:
+                    del live[name]
+            if node.output in self._last_reader:
+                live[node.output] = result
+            yield node.output, result
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, FloatArray]:
+        """The outputs by name, as new arrays. A large batch goes through in pieces, so memory stays bounded."""
+        graph, rows = self.graph, self._rows(inputs)
+        pieces: dict[str, list[FloatArray]] = {name: [] for name in graph.outputs}
+        for name in graph.outputs:
+            pieces[name].append(np.empty((0, *graph.shapes[name][1:]), np.float32))
+        for start in range(0, rows, self.rows_at_once):
+            stop = min(rows, start + self.rows_at_once)
+            piece = {
+                name: inputs[name][start * graph.shapes[name][0] : stop * graph.shapes[name][0]]
+                for name in graph.inputs
+            }
+            for name, tensor in self.tensors(piece):
+                if name in pieces:
+                    pieces[name] += [np.atleast_1d(tensor)] * (stop - start if name in self._constants else 1)
+        return {name: np.concatenate(arrays) for name, arrays in pieces.items()}
+
+    def _rows(self, inputs: Mapping[str, Array]) -> int:
+        first = self.graph.inputs[0]
+        return len(inputs[first]) // self.graph.shapes[first][0]
+
+    def _compute(self, node: Node, arrays: list[FloatArray], rows: int) -> FloatArray:
+        values = self._values[node.output]
+        if node.output in self._constants or node.output in self._stacked:
+            return forward(node, arrays, values)
+        separate = [
+            [array] * rows if name in self._constants else array.reshape(rows, *self.graph.shapes[name])
+            for name, array in zip(node.inputs, arrays, strict=True)
+        ]
+        results = [np.atleast_1d(forward(node, row, values)) for row in zip(*separate, strict=True)]
+        return results[0] if rows == 1 else np.concatenate(results)
