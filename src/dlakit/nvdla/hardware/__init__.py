@@ -1,0 +1,1 @@
+"""Facts about the hardware, as data: configurations, registers, memory layouts and buffer geometry."""

@@ -1,0 +1,160 @@
+"""How features, weights and SDP operands lie in memory. Arrays are int8, int16 or float16."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from dlakit.base.arrays import Array, Shape, ceil_div, round_up
+from dlakit.nvdla.hardware.configs import Config
+
+Buffer = bytes | bytearray | memoryview | Array
+
+# NVIDIA's driver asks this of every target, although only nv_full's registers do.
+WEIGHT_ALIGNMENT = 128
+
+
+def feature_strides(config: Config, height: int, width: int) -> tuple[int, int]:
+    """The line and surface strides of a cube with no gaps."""
+    return width * config.atom_bytes, height * width * config.atom_bytes
+
+
+def surface_count(config: Config, channels: int, itemsize: int = 1) -> int:
+    return ceil_div(channels, config.atom_channels(itemsize))
+
+
+def feature_bytes(config: Config, shape: Shape, itemsize: int = 1) -> int:
+    """The size of a (channels, height, width) cube with no gaps."""
+    channels, height, width = shape
+    return surface_count(config, channels, itemsize) * height * width * config.atom_bytes
+
+
+def pack_feature(config: Config, cube: Array, strides: tuple[int, int] | None = None) -> bytes:
+    """A (channels, height, width) array as whole surfaces, with zeros in the gaps and in the spare channels."""
+    channels, height, width = cube.shape
+    strides = strides or feature_strides(config, height, width)
+    packed = np.zeros(surface_count(config, channels, cube.itemsize) * strides[1], np.uint8)
+    atoms = _atoms(config, packed, cube.shape, cube.dtype, strides)
+    lanes = atoms.shape[-1]
+    whole, spare = divmod(channels, lanes)
+    atoms[:whole] = cube[: whole * lanes].reshape(whole, lanes, height, width).transpose(0, 2, 3, 1)
+    if spare:
+        atoms[whole, :, :, :spare] = cube[whole * lanes :].transpose(1, 2, 0)
+    return packed.tobytes()
+
+
+def unpack_feature(
+    config: Config, data: Buffer, shape: Shape, dtype: DTypeLike, strides: tuple[int, int] | None = None
+) -> Array:
+    """A copy of the (channels, height, width) cube at the start of `data`."""
+    channels, height, width = shape
+    atoms = _atoms(config, data, shape, dtype, strides or feature_strides(config, height, width))
+    return atoms.transpose(0, 3, 1, 2).copy().reshape(-1, height, width)[:channels]
+
+
+def _atoms(config: Config, data: Buffer, shape: Shape, dtype: DTypeLike, strides: tuple[int, int]) -> Array:
+    """A (surface, y, x, channel of the atom) view."""
+    channels, height, width = shape
+    itemsize = np.dtype(dtype).itemsize
+    return np.ndarray(
+        (surface_count(config, channels, itemsize), height, width, config.atom_channels(itemsize)),
+        dtype,
+        buffer=data,
+        strides=(strides[1], strides[0], config.atom_bytes, itemsize),
+    )
+
+
+def pack_channel_operands(config: Config, *operands: Array, itemsize: int = 1) -> bytes:
+    """Per-channel operands of one SDP stage: the ALU's or the multiplier's, or both in that order.
+
+    `itemsize` is that of the layer's precision, which sets how many channels the SDP reads at a time.
+    """
+    channels = len(operands[0])
+    packed = np.zeros((round_up(channels, config.atom_channels(itemsize)), len(operands)), operands[0].dtype)
+    packed[:channels] = np.stack(operands, axis=1)
+    return packed.tobytes()
+
+
+def weight_bytes(shape: Shape, itemsize: int = 1) -> int:
+    """The size of packed weights, in direct or image mode."""
+    kernels, channels, height, width = shape
+    return round_up(kernels * channels * height * width * itemsize, WEIGHT_ALIGNMENT)
+
+
+def pack_weights(config: Config, weights: Array) -> bytes:
+    """(kernels, channels, height, width) weights for direct mode."""
+    return _pack(config, weights, 1, image=False)
+
+
+def unpack_weights(config: Config, data: Buffer, shape: Shape, dtype: DTypeLike) -> Array:
+    """The inverse of `pack_weights`. In the result's memory, channels vary fastest."""
+    return _unpack(config, data, shape, dtype, 1, image=False)
+
+
+def pack_image_weights(config: Config, weights: Array, y_extension: int = 1) -> bytes:
+    """Weights for image mode, which takes a kernel's row, or `y_extension` rows, as one run of channels.
+
+    The channels must be all those of the pixel format (1, 3 or 4), in the order in which the CDMA delivers them.
+    """
+    return _pack(config, weights, y_extension, image=True)
+
+
+def unpack_image_weights(config: Config, data: Buffer, shape: Shape, dtype: DTypeLike, y_extension: int = 1) -> Array:
+    return _unpack(config, data, shape, dtype, y_extension, image=True)
+
+
+def _pack(config: Config, weights: Array, y_extension: int, image: bool) -> bytes:
+    packed = np.zeros(weight_bytes(weights.shape, weights.itemsize), np.uint8)
+    plain = np.ascontiguousarray(weights.transpose(0, 2, 3, 1))
+    for in_plain, in_packed in _weight_blocks(config, plain, packed, y_extension, image):
+        in_packed[...] = in_plain
+    return packed.tobytes()
+
+
+def _unpack(config: Config, data: Buffer, shape: Shape, dtype: DTypeLike, y_extension: int, image: bool) -> Array:
+    kernels, channels, height, width = shape
+    plain = np.empty((kernels, height, width, channels), dtype)
+    for in_plain, in_packed in _weight_blocks(config, plain, data, y_extension, image):
+        in_plain[...] = in_packed
+    return plain.transpose(0, 3, 1, 2)
+
+
+def _weight_blocks(
+    config: Config, plain: Array, packed: Buffer, y_extension: int, image: bool
+) -> Iterator[tuple[Array, Array]]:
+    """Matching views of (kernel, y, x, channel) weights and of their packed form.
+
+    The packed order is [kernel group][channel group][tap][kernel][channel], and the last group of each kind is
+    short, not padded. That makes at most four regular blocks. A run of channels moves as one item, for speed.
+    """
+    kernels, height, width, channels = plain.shape
+    size = plain.itemsize
+    taps, run = height * width, config.atomic_c
+    if image:
+        taps, channels = height, width * channels
+    if y_extension > 1:
+        taps, channels, run = 1, height * channels, y_extension * channels
+    tap_bytes = channels * size
+    kernel_bytes = taps * tap_bytes
+    for first_kernel, kernel_groups, group_kernels in _groups(kernels, config.group_kernels(size)):
+        for first_channel, channel_groups, group_channels in _groups(channels, run):
+            shape = (kernel_groups, channel_groups, taps, group_kernels)
+            item = group_channels * size
+            group_bytes = group_kernels * kernel_bytes
+            start = first_kernel * kernel_bytes
+            plain_strides = (group_bytes, item, tap_bytes, kernel_bytes)
+            packed_strides = (group_bytes, taps * group_kernels * item, group_kernels * item, item)
+            packed_start = start + first_channel * size * taps * group_kernels
+            yield (
+                np.ndarray(shape, f"V{item}", plain, start + first_channel * size, plain_strides),
+                np.ndarray(shape, f"V{item}", packed, packed_start, packed_strides),
+            )
+
+
+def _groups(total: int, size: int) -> Iterator[tuple[int, int, int]]:
+    """The start, count and size of the whole groups, then of the short one."""
+    whole, rest = divmod(total, size)
+    if whole:
+        yield 0, whole, size
+    if rest:
+        yield whole * size, 1, rest
