@@ -1,0 +1,1 @@
+"""The `dlakit` command: one module for each subcommand."""

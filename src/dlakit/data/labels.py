@@ -1,0 +1,126 @@
+"""Class labels: from an array, from a `file label` list, or from the names of sub-folders."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from dlakit.base.arrays import Array, shape_text
+from dlakit.base.errors import DataError, FileError
+from dlakit.base.files import PathLike, read_text
+from dlakit.base.notices import notice
+from dlakit.data.stored import StoredArray, open_arrays, pick, split_key
+
+UNLABELLED = -1
+
+_PADDING = " \t,;|\"'\xa0"
+_LINE = re.compile(rf"(?:(?P<file>.*?)[{_PADDING}:]+)?(?P<label>[-+]?\d+)(?:\.0*)?")
+
+
+def could_be_labels(array: StoredArray) -> bool:
+    return array.dtype.kind in "iu" and len(array.shape) >= 1 and array.shape[1:] in ((), (1,))
+
+
+def read_labels(source: PathLike, count: int, files: Sequence[str] | None) -> Array:
+    """A label for each of `count` items. Of `files`, those that a list leaves out are UNLABELLED."""
+    path, key = split_key(source)
+    arrays = open_arrays(path)
+    if arrays is not None:
+        return array_labels(pick(arrays, path, key, "the labels", could_be_labels), count)
+    entries = _read_list(path)
+    if files is None or not entries[0][0]:
+        if entries[0][0]:
+            raise DataError(f"{path} labels files by name, and the data is an array. Give one label a line, in order.")
+        return _checked(np.array([label for _, label in entries]), str(path), count)
+    return _match_files(path, entries, files)
+
+
+def array_labels(array: StoredArray, count: int) -> Array:
+    values = array.load()
+    if values.ndim == 2 and values.shape[1] > 1 and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all():
+        values = values.argmax(axis=1)
+    if values.ndim == 0 or values.size != len(values):
+        raise DataError(f"{array.source} is {shape_text(array.shape)}, not a list of labels. Give one class a row.")
+    return _checked(values.reshape(-1), array.source, count)
+
+
+def folder_labels(files: Sequence[str], folders: Sequence[str]) -> Array | None:
+    """Folders named by numbers are those classes; others count from 0 in sorted order, as in torchvision."""
+    if not all("/" in file for file in files):
+        return None
+    numbered = all(folder.isdecimal() for folder in folders)
+    classes = {folder: int(folder) if numbered else index for index, folder in enumerate(sorted(folders))}
+    return np.array([classes[file.partition("/")[0]] for file in files])
+
+
+def _checked(values: Array, source: str, count: int) -> Array:
+    if len(values) != count:
+        raise DataError(f"{source} has {len(values)} labels, and the data has {count} items. Give the matching labels.")
+    wrong = np.flatnonzero((values < 0) | (values != np.floor(values)))
+    if wrong.size:
+        raise DataError(f"{source}: label {wrong[0]} is {values[wrong[0]]}. Give class numbers, counted from 0.")
+    return values.astype(np.int64)
+
+
+def _read_list(path: Path) -> list[tuple[str, int]]:
+    lines = [(number, line.strip(_PADDING)) for number, line in enumerate(read_text(path).splitlines(), 1)]
+    entries: list[tuple[str, int]] = []
+    for number, line in lines:
+        if not line or line.startswith("#"):
+            continue
+        match = _LINE.fullmatch(line)
+        file = (match["file"] or "").replace("\\", "/") if match else ""
+        # Lines above the first entry are a title or a header, even if they end in a number.
+        if not entries and not (match and (not file or PurePosixPath(file).suffix or " " not in file)):
+            continue
+        if not match or not 0 <= float(match["label"]) < 2**31 or (entries and bool(file) != bool(entries[0][0])):
+            raise FileError(
+                f"{path}, line {number}: {line!r} is not like the others. "
+                "Write `file label` on each line, with a class number counted from 0."
+            )
+        entries.append((file, int(match["label"])))
+    if not entries:
+        raise FileError(f"{path} holds no labels. Write `file label` on each line, with a class number counted from 0.")
+    return entries
+
+
+def _match_files(path: Path, entries: Sequence[tuple[str, int]], files: Sequence[str]) -> Array:
+    index = {file: position for position, file in enumerate(files)}
+    for simplify in (str.lower, _base_name, _stem):
+        simple = [simplify(file) for file in files]
+        counts = Counter(simple)
+        index = {name: position for position, name in enumerate(simple) if counts[name] == 1} | index
+    labels = np.full(len(files), UNLABELLED)
+    absent = []
+    for file, label in entries:
+        parts = PurePosixPath(file).parts
+        # A list is often written from a folder further up, so its paths may be longer than ours.
+        tails = ["/".join(parts[start:]) for start in range(len(parts))]
+        position = next((index[name] for tail in tails for name in (tail, tail.lower()) if name in index), None)
+        if position is None:
+            absent.append(file)
+        elif labels[position] not in (UNLABELLED, label):
+            raise DataError(f"{path} gives {files[position]} two labels, {labels[position]} and {label}. Keep one.")
+        else:
+            labels[position] = label
+    unlabelled = np.flatnonzero(labels == UNLABELLED)
+    if len(unlabelled) == len(files):
+        raise DataError(
+            f"{path} names none of the images: it lists {entries[0][0]!r}, and the first image is {files[0]!r}. "
+            "Give the list that belongs to this folder."
+        )
+    if absent:
+        notice(f"{path} lists {len(absent)} file(s) that the data lacks, such as {absent[0]}.")
+    if len(unlabelled):
+        notice(f"{len(unlabelled)} image(s) have no label in {path} and are left out, such as {files[unlabelled[0]]}.")
+    return labels
+
+
+def _base_name(file: str) -> str:
+    return PurePosixPath(file).name.lower()
+
+
+def _stem(file: str) -> str:
+    return PurePosixPath(file).stem.lower()

@@ -1,0 +1,165 @@
+"""How a picture becomes a model's input, as a value that a program can store."""
+
+import base64
+import dataclasses
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dlakit.base.arrays import Array, FloatArray, shape_text
+from dlakit.base.errors import FileError, OptionError, UnsupportedError, check_choice
+
+CHANNEL_ORDERS = ("rgb", "bgr")
+RESIZE_MODES = ("crop", "stretch", "letterbox", "none")
+RESIZE_FILTER = "bilinear"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Preprocessing:
+    """Resizes a picture, orders its channels, and computes `(pixel * pixel_scale - mean) / std`.
+
+    `mean` and `std` are one number, or one for each channel in the model's order; `mean` may also be an image.
+    `channel_order` is "rgb" or "bgr", and by default the model's own: RGB for ONNX and BGR for Caffe.
+    `resize` is "crop" (scale the short side to `short_side`, then take the centre), "stretch", "letterbox" or "none".
+    """
+
+    pixel_scale: float = 1.0
+    mean: float | Sequence[float] | Array = 0.0
+    std: float | Sequence[float] | Array = 1.0
+    channel_order: str | None = None
+    resize: str = "crop"
+    short_side: int | None = None
+
+    def __post_init__(self) -> None:
+        settled = {
+            "pixel_scale": _numbers("pixel_scale", self.pixel_scale, "one number", most_axes=0),
+            "mean": _numbers("mean", self.mean, "one number, one for each channel, or an image", most_axes=3),
+            "std": _numbers("std", self.std, "one number, or one for each channel", most_axes=1),
+            "resize": _choice("resize mode", self.resize, RESIZE_MODES),
+        }
+        for name in ("pixel_scale", "std"):
+            if not np.all(settled[name]):
+                raise OptionError(f"{name} is {settled[name]}, and must not be zero. Leave it out to use 1.")
+        if self.channel_order is not None:
+            settled["channel_order"] = _choice("channel order", self.channel_order, CHANNEL_ORDERS)
+        if self.short_side is not None:
+            if not isinstance(self.short_side, numbers.Integral) or self.short_side < 1:
+                raise OptionError(f"short_side is {self.short_side!r}. Give a whole number of pixels, at least 1.")
+            if settled["resize"] != "crop":
+                raise OptionError(f"short_side goes with resize 'crop', not {self.resize!r}. Leave one of them out.")
+            settled["short_side"] = int(self.short_side)
+        for name, value in settled.items():
+            object.__setattr__(self, name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Preprocessing) and to_json(self) == to_json(other)
+
+    def __hash__(self) -> int:
+        return hash((self.pixel_scale, self.channel_order, self.resize, self.short_side))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class NvidiaConversion(Preprocessing):
+    """What NVIDIA's runtime does for an int8 input. Make one with `nvidia_conversion`."""
+
+    input_scale: float = 1.0
+
+    def convert(self, pixels: Array) -> FloatArray:
+        return np.asarray(np.floor(pixels * (127 / 255) + 0.5) * self.input_scale, np.float32)
+
+
+def nvidia_conversion(input_scale: float = 1.0) -> NvidiaConversion:
+    """floor(pixel * 127 / 255 + 0.5) in BGR order, times the real value of one step of the input."""
+    return NvidiaConversion(pixel_scale=127 / 255 * input_scale, channel_order="bgr", input_scale=float(input_scale))
+
+
+def with_default_order(preprocessing: Preprocessing | None, channel_order: str) -> Preprocessing:
+    """`preprocessing`, or the defaults, with the model's own channel order unless it names one."""
+    if preprocessing is None:
+        return Preprocessing(channel_order=channel_order)
+    if not isinstance(preprocessing, Preprocessing):
+        raise OptionError(f"preprocessing is a {type(preprocessing).__name__}. Pass a dlakit.Preprocessing.")
+    return dataclasses.replace(preprocessing, channel_order=preprocessing.channel_order or channel_order)
+
+
+def describe(preprocessing: Preprocessing) -> str:
+    """One line for a person."""
+    resize = preprocessing.resize + (f" from {preprocessing.short_side}" if preprocessing.short_side else "")
+    if isinstance(preprocessing, NvidiaConversion):
+        formula = "NVIDIA's conversion, round(pixel * 127 / 255)"
+    else:
+        inverse = 1 / preprocessing.pixel_scale
+        formula = "pixel" if inverse == 1 else f"pixel / {inverse:g}" if inverse > 1 else f"pixel * {1 / inverse:g}"
+        if np.any(preprocessing.mean):
+            formula = f"{formula} - {_text(preprocessing.mean)}"
+        if np.any(np.not_equal(preprocessing.std, 1)):
+            formula = f"({formula}) / {_text(preprocessing.std)}"
+    return f"{formula}, {(preprocessing.channel_order or 'rgb').upper()}, resize {resize}"
+
+
+def to_json(preprocessing: Preprocessing) -> dict[str, Any]:
+    """The stored form. Programs hold it, so its keys keep their meaning for good."""
+    values = {field.name: getattr(preprocessing, field.name) for field in dataclasses.fields(preprocessing)}
+    for name in ("mean", "std"):
+        value = values[name]
+        if isinstance(value, np.ndarray):
+            packed = base64.b64encode(value.astype("<f4").tobytes()).decode()
+            values[name] = {"shape": list(value.shape), "float32": packed}
+        elif isinstance(value, tuple):
+            values[name] = list(value)
+    conversion = "nvidia" if isinstance(preprocessing, NvidiaConversion) else "linear"
+    return {"conversion": conversion, **values, "filter": RESIZE_FILTER}
+
+
+def from_json(stored: Mapping[str, Any]) -> Preprocessing:
+    try:
+        values = dict(stored)
+        conversion, resize_filter = values.pop("conversion"), values.pop("filter")
+        if conversion not in ("linear", "nvidia") or resize_filter != RESIZE_FILTER:
+            raise UnsupportedError(
+                f"the stored preprocessing uses the conversion {conversion!r} and the filter {resize_filter!r}, "
+                "which this version does not have. Upgrade dlakit, or compile the model again."
+            )
+        if isinstance(values["mean"], Mapping):
+            pixels = np.frombuffer(base64.b64decode(values["mean"]["float32"]), "<f4")
+            values["mean"] = pixels.reshape(values["mean"]["shape"])
+        return NvidiaConversion(**values) if conversion == "nvidia" else Preprocessing(**values)
+    except (KeyError, TypeError, ValueError, OptionError) as error:
+        raise FileError(f"the stored preprocessing is damaged ({error}). Compile the model again.") from error
+
+
+def _numbers(name: str, value: object, expected: str, most_axes: int) -> Any:
+    """A float, a tuple of floats or a read-only image, so that equal settings look the same."""
+    try:
+        array = np.array(value, np.float64)
+    except (TypeError, ValueError):
+        raise OptionError(f"{name} is {value!r}. Give {expected}.") from None
+    if array.ndim == 4 and len(array) == 1:
+        array = array[0]
+    if array.size == max(array.shape, default=1):
+        array = array.reshape(-1 if array.size > 1 else ())
+    if array.ndim > most_axes or not array.size:
+        raise OptionError(f"{name} has the shape {shape_text(array.shape)}. Give {expected}.")
+    if not np.isfinite(array).all():
+        raise OptionError(f"{name} holds {array[~np.isfinite(array)].flat[0]}. Give finite numbers.")
+    if array.ndim < 2:
+        return tuple(array.tolist()) if array.ndim else float(array)
+    image = array.astype(np.float32)
+    image.flags.writeable = False
+    return image
+
+
+def _choice(what: str, value: object, choices: Sequence[str]) -> str:
+    if str(value).lower() not in choices:
+        check_choice(what, value, choices)
+    return str(value).lower()
+
+
+def _text(value: float | Sequence[float] | Array) -> str:
+    array = np.asarray(value)
+    if array.ndim > 1:
+        return f"a mean image of {shape_text(array.shape)}"
+    return f"[{', '.join(f'{number:g}' for number in array)}]" if array.ndim else f"{array:g}"

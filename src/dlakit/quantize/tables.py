@@ -1,0 +1,203 @@
+"""Calibration tables: NVIDIA's JSON, and TensorRT's text cache."""
+
+import json
+import math
+import re
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeGuard
+
+from dlakit.base.errors import CalibrationError
+from dlakit.base.files import PathLike, read_text, write_bytes
+from dlakit.graph.core import Graph, Node
+from dlakit.graph.ops import Identity, Softmax
+
+_STEPS = 127
+_SMALLEST_SCALE = 1e-12
+_LARGEST_VALUE = 3e38
+_TENSOR_SUFFIX = " (tensor)"
+_CACHE_ENTRY = re.compile(r"(?P<name>.+?)\s*:\s*(?:0x)?(?P<bits>[0-9a-f]{1,8})", re.IGNORECASE)
+_UNNAMED = re.compile(r"\(Unnamed Layer\* (?P<index>\d+)\) \[(?P<kind>.+)\]_output")
+_TENSORRT_KINDS = {
+    "innerproduct": "fullyconnected",
+    "batchnorm": "scale",
+    "eltwise": "elementwise",
+    "relu": "activation",
+}
+
+
+@dataclass(frozen=True)
+class Range:
+    """The real values that a tensor must be able to hold."""
+
+    low: float
+    high: float
+
+    @property
+    def magnitude(self) -> float:
+        return max(abs(self.low), abs(self.high))
+
+    @property
+    def symmetric_scale(self) -> float:
+        """One step of an int8 tensor with no zero point: a table's `scale`."""
+        return self.magnitude / _STEPS
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    entries: Mapping[str, Range]
+    keyed_by_layer: bool
+    """NVIDIA's JSON names layers. TensorRT names blobs, and means a blob's value after every in-place layer."""
+
+
+def read_table(path: PathLike) -> Table:
+    text = read_text(path).strip()
+    is_json = text.startswith(("{", "["))
+    entries = _json_entries(text, str(path)) if is_json else _cache_entries(text, str(path))
+    if not entries:
+        raise CalibrationError(f"{path} has no entries. Give NVIDIA's JSON table, or TensorRT's calibration cache.")
+    # NVIDIA's script turns a cache into JSON without changing its keys.
+    return Table(str(path), entries, keyed_by_layer=is_json and not any(map(_UNNAMED.fullmatch, entries)))
+
+
+def match_table(table: Table, graph: Graph) -> dict[str, Range]:
+    """The range of each tensor of `graph` that `table` has an entry for."""
+    entries, layers = table.entries, _layer_outputs(graph)
+    found: dict[str, Range] = {}
+    if table.keyed_by_layer:
+        for layer, tensors in layers.items():
+            if layer in entries and layer not in graph.inputs:
+                found |= dict.fromkeys(tensors, entries[layer])
+        keys = {tensor: _tensor_key(tensor, graph, layers) for tensor in graph.shapes}
+        return found | {tensor: entries[key] for tensor, key in keys.items() if key in entries}
+    found = _unnamed_ranges(entries, graph) | {name: entries[name] for name in graph.shapes if name in entries}
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Identity) and node.output in found:
+            found.setdefault(node.inputs[0], found[node.output])
+    return found
+
+
+def write_table(path: PathLike, graph: Graph, ranges: Mapping[str, Range]) -> None:
+    """Writes NVIDIA's JSON, from which `match_table` gets `ranges` back exactly."""
+    layers, ranges = _layer_outputs(graph), dict(ranges)
+    keys = {tensors[0]: layer for layer, tensors in layers.items() if layer not in graph.inputs}
+    for node in graph.nodes:
+        # NVIDIA's compiler wants an entry for every layer, even one that is never quantised.
+        if isinstance(node.op, Softmax):
+            ranges.setdefault(node.output, Range(0.0, 1.0))
+        elif isinstance(node.op, Identity) and node.inputs[0] in ranges:
+            ranges.setdefault(node.output, ranges[node.inputs[0]])
+    document = {
+        keys.get(tensor) or _tensor_key(tensor, graph, layers): {
+            "scale": max(float(ranges[tensor].symmetric_scale), _SMALLEST_SCALE),
+            "min": float(ranges[tensor].low),
+            "max": float(ranges[tensor].high),
+            "offset": 0,
+        }
+        for tensor in graph.shapes
+        if tensor in ranges
+    }
+    write_bytes(path, (json.dumps(document, indent=4, ensure_ascii=False) + "\n").encode())
+
+
+def _layer_outputs(graph: Graph) -> dict[str, list[str]]:
+    """By layer name, the tensors that leave the layer."""
+    outputs: dict[str, list[str]] = {}
+    for node in graph.nodes:
+        readers = graph.consumers[node.output]
+        if node.output in graph.outputs or not readers or any(reader.layer != node.layer for reader in readers):
+            outputs.setdefault(node.layer.name, []).append(node.output)
+    return outputs
+
+
+def _tensor_key(tensor: str, graph: Graph, layers: Mapping[str, list[str]]) -> str:
+    """A tensor's own key, kept apart from that of a layer with the same name."""
+    return tensor + _TENSOR_SUFFIX if tensor in layers and tensor not in graph.inputs else tensor
+
+
+def _unnamed_ranges(entries: Mapping[str, Range], graph: Graph) -> dict[str, Range]:
+    """TensorRT numbers the results that an in-place layer overwrites. Trust the numbers only if every kind agrees."""
+    last_nodes: list[Node] = list(
+        {node.layer: node for node in graph.nodes if not isinstance(node.op, Identity)}.values()
+    )
+    found = {}
+    for key, entry in entries.items():
+        if match := _UNNAMED.fullmatch(key):
+            index = int(match["index"])
+            kind = last_nodes[index].layer.kind.lower() if index < len(last_nodes) else ""
+            if _TENSORRT_KINDS.get(kind, kind) != match["kind"].replace(" ", "").lower():
+                return {}
+            found[last_nodes[index].output] = entry
+    return found
+
+
+def _json_entries(text: str, source: str) -> dict[str, Range]:
+    def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, value in pairs:
+            if values.setdefault(key, value) is not value and values[key] != value:
+                raise CalibrationError(f"{source} has {key!r} twice, with different values. Keep one.")
+        return values
+
+    try:
+        document = json.loads(text, object_pairs_hook=without_conflicts)
+    except json.JSONDecodeError as error:
+        raise CalibrationError(
+            f"{source} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. "
+            "Correct it there, or check that the file is whole."
+        ) from None
+    if not isinstance(document, dict):
+        raise CalibrationError(f'{source} is a JSON list. A table has the form {{"layer": {{"scale": 0.05}}, ...}}.')
+    return {name: _json_range(entry, f"{source}: the entry {name!r}") for name, entry in document.items()}
+
+
+def _json_range(entry: object, where: str) -> Range:
+    fields = {key.strip().lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
+    low, high = fields.get("min"), fields.get("max")
+    bounds = Range(float(low), float(high)) if _is_number(low) and _is_number(high) and low < high else None
+    if "scale" in fields:
+        symmetric = _symmetric_range(fields["scale"], where)
+        # Our own tables keep an asymmetric range in min and max. A scale that has been edited since still wins.
+        return bounds if bounds and math.isclose(bounds.magnitude, symmetric.high, rel_tol=1e-6) else symmetric
+    if "min" not in fields or "max" not in fields:
+        raise CalibrationError(f'{where} is {json.dumps(entry)}. Give it a "scale", or both a "min" and a "max".')
+    if bounds is None:
+        raise CalibrationError(f"{where} has min {low!r} and max {high!r}. Give finite numbers, with min below max.")
+    return bounds
+
+
+def _cache_entries(text: str, source: str) -> dict[str, Range]:
+    entries: dict[str, Range] = {}
+    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+        match = _CACHE_ENTRY.fullmatch(line)
+        if line.startswith("#") or not line or (not entries and ":" not in line):
+            continue
+        if not match:
+            raise CalibrationError(
+                f"{source}, line {number}: {line[:80]!r} is not `name: 8 hex digits`, as in TensorRT's calibration "
+                "cache, and the file is not NVIDIA's JSON table. Correct the line, or give one of those."
+            )
+        where = f"{source}, line {number}: the entry {match['name']!r}"
+        if len(match["bits"]) < 8 and int(match["bits"], 16):
+            raise CalibrationError(
+                f"{where} has the {len(match['bits'])} digits {match['bits']}, not 8. Is it cut short?"
+            )
+        entry = _symmetric_range(struct.unpack(">f", bytes.fromhex(match["bits"].zfill(8)))[0], where)
+        if entries.setdefault(match["name"], entry) != entry:
+            raise CalibrationError(f"{where} comes twice, with different values. Keep one.")
+    return entries
+
+
+def _symmetric_range(scale: Any, where: str) -> Range:
+    if not _is_number(scale) or scale <= 0:
+        raise CalibrationError(
+            f"{where} has the scale {scale!r}, and a scale is a finite number above zero. "
+            "Set it to the tensor's largest magnitude / 127, or calibrate again."
+        )
+    return Range(-_STEPS * float(scale), _STEPS * float(scale))
+
+
+def _is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _LARGEST_VALUE

@@ -1,0 +1,1 @@
+"""What the commands work out and show: rankings, accuracy and comparisons."""
