@@ -1,0 +1,43 @@
+"""What a program says about each of its inputs and outputs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dlakit.base.arrays import Array, FloatArray, Shape
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An input or output of a program. A stored value `q` stands for `(q - zero_point) * scale`."""
+
+    name: str
+    shape: Shape
+    """As the source model has it, for one run."""
+    dtype: np.dtype[Any]
+    """Of the values in the device buffer."""
+    scale: float
+    zero_point: int
+    layout: str
+    """The order of the values in the device buffer."""
+    size: int
+    """Of the device buffer, in bytes."""
+
+
+def quantize(values: Array, dtype: np.dtype[Any], scale: float | FloatArray, zero_point: int) -> Array:
+    """The nearest stored values, ties to even, saturated to the range of `dtype`."""
+    with np.errstate(over="ignore"):
+        steps = np.asarray(values, np.float32) / np.asarray(scale, np.float32)
+    if dtype.kind == "f":
+        largest = np.finfo(dtype).max
+        return np.asarray(np.clip(steps, -largest, largest), dtype)
+    limits = np.iinfo(dtype)
+    return np.asarray(np.clip(np.rint(steps) + np.float32(zero_point), limits.min, limits.max), dtype)
+
+
+def dequantize(stored: Array, scale: float | FloatArray, zero_point: int) -> FloatArray:
+    values = stored.astype(np.float32, order="C")
+    values -= np.float32(zero_point)
+    values *= np.asarray(scale, np.float32)
+    return values

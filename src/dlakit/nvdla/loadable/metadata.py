@@ -1,0 +1,118 @@
+"""What dlakit adds to a loadable: a JSON blob that NVIDIA's runtime ignores. Its keys keep their meaning for good."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dlakit.base.errors import UnsupportedError
+from dlakit.data import preprocessing as stored_preprocessing
+from dlakit.data.preprocessing import Preprocessing
+from dlakit.nvdla.hardware.configs import Config
+from dlakit.nvdla.loadable.container import DamagedError
+from dlakit.nvdla.loadable.stored import StoredTensor
+
+BLOB_NAME = "dlakit-metadata"
+FORMAT_VERSION = 1
+
+_DTYPES = ("int8", "uint8", "int16", "float16", "float32")
+
+
+@dataclass(frozen=True)
+class Probe:
+    """An intermediate tensor, which is complete in memory once the stage numbered `after` has run."""
+
+    tensor: StoredTensor
+    after: int
+
+
+@dataclass(frozen=True)
+class HostOperands:
+    """In the order of the ONNX model's own inputs and outputs."""
+
+    blob: str
+    inputs: tuple[StoredTensor, ...]
+    outputs: tuple[StoredTensor, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metadata:
+    """A stage is a fused chain, a CPU operation or a host task; stages are numbered in the order in which they run."""
+
+    config: Config
+    precision: str
+    preprocessing: Preprocessing | None
+    inputs: tuple[StoredTensor, ...]
+    outputs: tuple[StoredTensor, ...]
+    stage_layers: tuple[tuple[str, ...], ...]
+    """The names of the source layers that each stage computes."""
+    host_tasks: tuple[HostOperands, ...]
+    probes: tuple[Probe, ...]
+
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        operands = [tensor for task in self.host_tasks for tensor in (*task.inputs, *task.outputs)]
+        return [*self.inputs, *self.outputs, *operands, *(probe.tensor for probe in self.probes)]
+
+
+def write_metadata(metadata: Metadata) -> bytes:
+    stored = {
+        "format_version": FORMAT_VERSION,
+        "target": metadata.config.to_json(),
+        "precision": metadata.precision,
+        "preprocessing": metadata.preprocessing and stored_preprocessing.to_json(metadata.preprocessing),
+        "inputs": metadata.inputs,
+        "outputs": metadata.outputs,
+        "stage_layers": metadata.stage_layers,
+        "host_tasks": metadata.host_tasks,
+        "probes": metadata.probes,
+    }
+
+    def plain(value: Any) -> Any:
+        return vars(value) if dataclasses.is_dataclass(value) else value.tolist()
+
+    return json.dumps(stored, default=plain, separators=(",", ":"), allow_nan=False).encode()
+
+
+def read_metadata(data: memoryview, name: str) -> Metadata:
+    try:
+        stored = json.loads(bytes(data))
+        if stored["format_version"] > FORMAT_VERSION:
+            raise UnsupportedError(
+                f"{name} was written by a newer dlakit, in format version {stored['format_version']}; this one reads "
+                f"up to version {FORMAT_VERSION}. Upgrade dlakit, or compile the model again."
+            )
+        return Metadata(
+            config=Config.from_json(stored["target"]),
+            precision=str(stored["precision"]),
+            preprocessing=stored["preprocessing"] and stored_preprocessing.from_json(stored["preprocessing"]),
+            inputs=_tensors(stored["inputs"]),
+            outputs=_tensors(stored["outputs"]),
+            stage_layers=tuple(tuple(map(str, names)) for names in stored["stage_layers"]),
+            host_tasks=tuple(
+                HostOperands(str(task["blob"]), _tensors(task["inputs"]), _tensors(task["outputs"]))
+                for task in stored["host_tasks"]
+            ),
+            probes=tuple(Probe(_tensor(probe["tensor"]), int(probe["after"])) for probe in stored["probes"]),
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise DamagedError(f"dlakit's description of it cannot be read ({type(error).__name__}: {error})") from error
+
+
+def _tensors(stored: list[Mapping[str, Any]]) -> tuple[StoredTensor, ...]:
+    return tuple(map(_tensor, stored))
+
+
+def _tensor(stored: Mapping[str, Any]) -> StoredTensor:
+    if stored["dtype"] not in _DTYPES:
+        raise ValueError(f"the data type {stored['dtype']!r}")
+    scale = stored["scale"]
+    return StoredTensor(
+        name=str(stored["name"]),
+        dtype=stored["dtype"],
+        scale=tuple(map(float, scale)) if isinstance(scale, list) else float(scale),
+        shape=tuple(map(int, stored["shape"])),
+        steps=tuple((kind, tuple(map(int, numbers))) for kind, numbers in stored["steps"]),
+        **{field.name: int(stored[field.name]) for field in dataclasses.fields(StoredTensor) if field.type is int},
+    )
