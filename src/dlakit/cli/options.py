@@ -27,6 +27,8 @@ def text_option(flag: str, metavar: str, description: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=description, show_default=False)
 
 
+ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model, or a Caffe prototxt.")]
+NetworkPath = Annotated[Path, typer.Argument(metavar="PROGRAM", help="A compiled program, or a float model.")]
 TARGET_HELP = "The accelerator, such as nv_small, or a .spec file."
 Target = Annotated[str | None, text_option("--target", "TARGET", f"{TARGET_HELP} For files that do not store it.")]
 RequiredTarget = Annotated[str, text_option("--target", "TARGET", TARGET_HELP)]

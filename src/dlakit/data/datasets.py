@@ -1,11 +1,11 @@
 """Data sets: any source of inputs, as repeatable batches that are ready for a model."""
 
 import dataclasses
-import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +36,8 @@ class DataSet:
     """One for each of `indices`."""
     class_folders: int | None = None
     """How many sub-folders there are, if the labels are their positions in sorted order."""
+    finish: Callable[[FloatArray], FloatArray] = np.asarray
+    """A last step for every batch, such as a vendor's own conversion of pixels."""
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -43,6 +45,12 @@ class DataSet:
     @property
     def holds_pictures(self) -> bool:
         return any(column.pictures for column in self.columns.values())
+
+    @property
+    def batch_rows(self) -> int:
+        """How many rows suit the size of the inputs."""
+        row_bytes = 4 * sum(math.prod(shape) for shape in self.shapes.values())
+        return min(_MOST_ROWS, max(1, _BATCH_BYTES // row_bytes))
 
     def name(self, row: int) -> str:
         return ", ".join(column.name(self.indices[row]) for column in self.columns.values())
@@ -56,12 +64,11 @@ class DataSet:
         return dataclasses.replace(self, indices=self.indices[rows], labels=labels)
 
     def batches(self, rows: int | None = None) -> Iterator[dict[str, FloatArray]]:
-        """Reads the source afresh, in order. By default a batch has as many rows as suit the size of the inputs."""
-        row_bytes = 4 * sum(math.prod(shape) for shape in self.shapes.values())
-        rows = rows or min(_MOST_ROWS, max(1, _BATCH_BYTES // row_bytes))
+        """Reads the source afresh, in order."""
+        rows = rows or self.batch_rows
         streams = {name: column.values(self.indices) for name, column in self.columns.items()}
         for _ in range(0, len(self), rows):
-            yield {name: np.stack(list(itertools.islice(stream, rows))) for name, stream in streams.items()}
+            yield {name: self.finish(np.stack(list(islice(stream, rows)))) for name, stream in streams.items()}
 
 
 def open_data(
@@ -91,6 +98,14 @@ def open_data(
     if labels is None and len(beside) == 1 and beside[0].load().min() >= 0:
         return dataclasses.replace(data, labels=array_labels(beside[0], len(data)))
     return _labelled(data, labels)
+
+
+def open_each(sources: Sequence[PathLike], shapes: Mapping[str, Shape], preprocessing: Preprocessing | None) -> DataSet:
+    """As `open_data`, from one source for each input, in their order."""
+    columns: dict[str, Column] = {}
+    for source, (name, shape) in zip(sources, shapes.items(), strict=True):
+        columns |= open_data(source, {name: shape}, preprocessing).columns
+    return _data_set(shapes, columns)
 
 
 def _data_set(shapes: Mapping[str, Shape], columns: Mapping[str, Column]) -> DataSet:

@@ -1,8 +1,12 @@
 """Mean images, as Caffe's .binaryproto or a NumPy array."""
 
+import math
+
+import numpy as np
+
 from dlakit.base.arrays import Array
 from dlakit.base.errors import FileError
-from dlakit.base.files import PathLike
+from dlakit.base.files import PathLike, read_bytes
 from dlakit.data.stored import open_arrays, pick, split_key
 
 
@@ -11,4 +15,17 @@ def read_mean(source: PathLike) -> Array:
     arrays = open_arrays(path)
     if arrays is not None:
         return pick(arrays, path, key, "the mean", lambda array: array.dtype.kind == "f").load()
-    raise FileError(f"{path} is not a mean image. Give a .npy file.")
+    from google.protobuf.message import DecodeError
+
+    from dlakit.base.caffe_schema import message_class
+
+    refusal = FileError(f"{path} is not a whole mean image. Give Caffe's .binaryproto, a .npy array, or the numbers.")
+    try:
+        blob = message_class("BlobProto").FromString(read_bytes(path))
+    except DecodeError:
+        raise refusal from None
+    values = np.array(blob.data or blob.double_data, np.float32)
+    shape = tuple(blob.shape.dim) or (blob.channels, blob.height, blob.width)
+    if min(shape) < 1 or values.size != math.prod(shape):
+        raise refusal
+    return values.reshape(shape)

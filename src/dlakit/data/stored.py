@@ -5,7 +5,7 @@ import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 
 from dlakit.base.arrays import Array, Shape, shape_text
 from dlakit.base.errors import FileError
-from dlakit.base.files import PathLike
+from dlakit.base.files import PathLike, atomic_output
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _READ_FAULTS = (OSError, EOFError, ValueError, struct.error, zlib.error, zipfile.BadZipFile)
@@ -106,6 +106,14 @@ def pick(
     listing = ", ".join(f"{name} ({shape_text(array.shape)}, {array.dtype})" for name, array in arrays.items())
     problem = f"does not say which array holds {what}" if key is None else f"has no array {key!r}"
     raise FileError(f"{path} {problem}. Pick one as {path}:KEY from: {listing}.")
+
+
+def write_npz(path: PathLike, arrays: Mapping[str, Array]) -> None:
+    # np.savez takes the names as keywords, so it cannot write a tensor that is called "file".
+    with atomic_output(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 def _member(path: Path, name: str) -> Callable[[], AbstractContextManager[Any]]:

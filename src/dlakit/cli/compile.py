@@ -1,0 +1,66 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dlakit.base.arrays import shape_text
+from dlakit.cli import options
+from dlakit.cli.options import PreprocessingFlags, text_option, with_preprocessing_flags
+from dlakit.cli.output import check_destination, print_json
+from dlakit.cli.programs import open_model
+from dlakit.data.pictures import channel_axis
+from dlakit.data.preprocessing import describe
+
+
+@with_preprocessing_flags
+def command(
+    model: options.ModelPath,
+    *,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The loadable to write.")],
+    target: options.RequiredTarget,
+    weights: options.Weights = None,
+    calibrate: Annotated[
+        str | None, text_option("--calibrate", "DATA", "Typical inputs: a folder of images, IDX, .npy or .npz[:key].")
+    ] = None,
+    calibration_table: options.CalibrationTable = None,
+    save_calibration_table: Annotated[
+        Path | None, text_option("--save-calibration-table", "FILE", "Write the ranges used, as NVIDIA's JSON.")
+    ] = None,
+    precision: Annotated[str, typer.Option(metavar="int8|fp16", help="fp16 needs nv_full.")] = "int8",
+    allow_fallback: Annotated[
+        bool, typer.Option("--allow-fallback", help="Run on the host what the accelerator cannot.")
+    ] = False,
+    input_shape: options.InputShapes = None,
+    input_format: Annotated[
+        str, typer.Option(metavar="feature|image", help="The input buffer: feature cubes, or packed pixels.")
+    ] = "feature",
+    flags: PreprocessingFlags,
+    as_json: options.Json = False,
+) -> None:
+    """Compile a Caffe or ONNX model to a loadable."""
+    from dlakit import _api
+
+    check_destination(output, model, weights, calibrate, calibration_table, save_calibration_table)
+    check_destination(save_calibration_table, model, weights, calibrate)
+    program = _api.compile(
+        open_model(model, weights, input_shape),
+        preprocessing=flags.over(None),
+        target=target,
+        calibration=calibrate,
+        calibration_table=calibration_table,
+        precision=precision.lower(),
+        allow_fallback=allow_fallback,
+        input_format=input_format.lower(),
+        save_calibration_table=save_calibration_table,
+    )
+    program.save(output)
+    size = output.stat().st_size
+    if as_json:
+        print_json({"output": str(output), "bytes": size, "target": program.target, "precision": precision.lower()})
+        return
+    print(f"wrote {output}: {program.target}, {precision.lower()}, {size:,} bytes")
+    for role, tensors in (("input ", program.inputs), ("output", program.outputs)):
+        for tensor in tensors:
+            print(f"  {role}  {tensor.name}: {shape_text(tensor.shape)}, {tensor.dtype}, scale {tensor.scale:.6g}")
+    if program.preprocessing and channel_axis(program.inputs[0].shape):
+        print(f"  images  {describe(program.preprocessing)}")

@@ -1,0 +1,139 @@
+"""Opening a command's PROGRAM, and the data that goes into it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dlakit.backend.program import Program
+from dlakit.base.arrays import FloatArray, Shape
+from dlakit.base.errors import DataError, OptionError
+from dlakit.base.files import read_bytes
+from dlakit.base.notices import notice
+from dlakit.cli.options import PreprocessingFlags, parse_input_shapes
+from dlakit.data.datasets import DataSet, open_data, open_each
+from dlakit.data.preprocessing import Preprocessing, with_default_order
+from dlakit.data.stored import open_arrays, split_key
+from dlakit.report.networks import CompiledNetwork, FloatNetwork, Network
+
+if TYPE_CHECKING:
+    from dlakit._model import Model
+
+_MODEL_SUFFIXES = (".onnx", ".prototxt", ".pbtxt", ".caffemodel")
+
+
+@dataclass(frozen=True)
+class Feed:
+    """How the files on a command line become batches."""
+
+    shapes: Mapping[str, Shape]
+    preprocessing: Preprocessing | None
+    converter: Program | None = None
+    """A program whose vendor's conversion follows `preprocessing`, which then only resizes."""
+    flags_given: bool = False
+
+    def open(self, sources: Sequence[str], labels: str | None = None) -> DataSet:
+        """From one source for all inputs, or one for each."""
+        if len(sources) == 1:
+            data = open_data(sources[0], self.shapes, self.preprocessing, labels=labels)
+        else:
+            data = open_each(sources, self.shapes, self.preprocessing)
+        if self.flags_given and not data.holds_pictures:
+            notice("float arrays are never preprocessed, so the preprocessing flags have no effect on them.")
+        return dataclasses.replace(data, finish=self._convert) if self.converter and data.holds_pictures else data
+
+    def group(self, sources: Sequence[str]) -> list[Sequence[str]]:
+        """Splits the INPUT arguments into those that go into the network together."""
+        names = ", ".join(self.shapes)
+        if sources and not self.shapes:
+            raise DataError(f"the program carries its own input, so it cannot take {sources[0]}. Leave it out.")
+        if not sources and self.shapes:
+            raise DataError(f"nothing was given for the input {names}. Add an image, an array or a .bin device buffer.")
+        if not sources:
+            return [()]
+        size = 1 if all(map(_holds_every_input, sources)) else len(self.shapes)
+        groups = [sources[start : start + size] for start in range(0, len(sources), size)]
+        if len(groups[-1]) < size or any(len(set(map(is_buffer, group))) > 1 for group in groups):
+            raise DataError(
+                f"the network has the inputs {names}, and was given {', '.join(sources)}. Give an .npz file with an "
+                "array for each, or one file for each in that order: all .bin device buffers, or none."
+            )
+        return groups
+
+    def _convert(self, pixels: FloatArray) -> FloatArray:
+        assert self.converter
+        batch = self.converter._from_pixels(pixels)
+        notice(
+            "the program stores no preprocessing, so pictures get NVIDIA's conversion: BGR, and for int8 "
+            "round(pixel * 127 / 255). For another, pass --calibration-table, --pixel-scale, --mean and --std."
+        )
+        return batch
+
+
+def open_program(
+    path: Path, target: str | None, calibration_table: Path | None, flags: PreprocessingFlags
+) -> tuple[Program, Feed]:
+    """The flags replace single settings of the preprocessing that the program stores."""
+    from dlakit._api import load_program
+
+    program = load_program(path, target=target, calibration_table=calibration_table)
+    shapes = {tensor.name: (1, *tensor.shape[1:]) for tensor in program.inputs}
+    # Files that store no preprocessing come from the vendors' Caffe flows, which take BGR.
+    preprocessing = with_default_order(flags.over(program.preprocessing), "bgr")
+    by_vendor = program.preprocessing is None and not flags.sets_values
+    return program, Feed(shapes, preprocessing, program if by_vendor else None, flags != PreprocessingFlags())
+
+
+def open_model(path: Path, weights: Path | None, input_shapes: Sequence[str] | None) -> "Model":
+    from dlakit._model import load_model
+
+    return load_model(path, weights=weights, input_shapes=parse_input_shapes(input_shapes))
+
+
+def default_channel_order(model: "Model") -> str:
+    return "bgr" if model._format == "caffe" else "rgb"
+
+
+def open_network(
+    path: Path,
+    weights: Path | None,
+    input_shapes: Sequence[str] | None,
+    target: str | None,
+    calibration_table: Path | None,
+    threads: int | None,
+    flags: PreprocessingFlags,
+) -> tuple[Network, Feed]:
+    """A compiled program, or a float model as its baseline."""
+    if weights is None and path.suffix.lower() not in _MODEL_SUFFIXES:
+        if input_shapes:
+            raise OptionError(f"--input-shape is for float models, and the shapes of {path} are fixed. Leave it out.")
+        program, feed = open_program(path, target, calibration_table, flags)
+        return CompiledNetwork(program, threads), feed
+    model = open_model(path, weights, input_shapes)
+    for flag, value in (("--target", target), ("--calibration-table", calibration_table), ("--threads", threads)):
+        if value is not None:
+            notice(f"{path} is a float model, so {flag} has no effect. Use dlakit compile to make a program of it.")
+    network = FloatNetwork(model)
+    preprocessing = with_default_order(flags.over(None), default_channel_order(model))
+    return network, Feed(network.input_shapes, preprocessing, flags_given=flags != PreprocessingFlags())
+
+
+def is_buffer(source: str) -> bool:
+    return source.lower().endswith(".bin")
+
+
+def read_buffers(program: Program, sources: Sequence[str]) -> list[bytes]:
+    buffers = [read_bytes(source) for source in sources]
+    for source, buffer, tensor in zip(sources, buffers, program.inputs, strict=True):
+        if len(buffer) != tensor.size:
+            raise DataError(
+                f"{source} has {len(buffer)} bytes, and the device buffer of {tensor.name!r} has {tensor.size} "
+                f"({tensor.dtype}, {tensor.layout}). Give a buffer that was packed for this program, or an array."
+            )
+    return buffers
+
+
+def _holds_every_input(source: str) -> bool:
+    path, key = split_key(source)
+    return path.suffix.lower() == ".npz" and (key is None or key not in (open_arrays(path) or ()))

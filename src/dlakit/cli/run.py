@@ -1,0 +1,125 @@
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from dlakit.base.arrays import FloatArray, shape_text
+from dlakit.base.errors import DataError, OptionError
+from dlakit.base.files import atomic_output
+from dlakit.base.progress import track
+from dlakit.cli import options
+from dlakit.cli.options import PreprocessingFlags, text_option, with_preprocessing_flags
+from dlakit.cli.output import check_destination, print_json
+from dlakit.cli.programs import Feed, is_buffer, open_network, read_buffers
+from dlakit.data.stored import split_key, write_npz
+from dlakit.report.networks import CompiledNetwork, Network, Results, is_class_vector, top_classes
+
+SHOWN_CLASSES = 5
+
+
+@with_preprocessing_flags
+def command(
+    program: options.NetworkPath,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="INPUT", help="Images, folders of them, .npy, .npz[:key] or .bin device buffers."),
+    ] = None,
+    *,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Write every output, dequantised.")
+    ] = None,
+    expect: Annotated[
+        Path | None, text_option("--expect", "FILE", "A board's output.dimg, binary or text, or its raw buffer.")
+    ] = None,
+    weights: options.Weights = None,
+    input_shape: options.InputShapes = None,
+    target: options.Target = None,
+    calibration_table: options.CalibrationTable = None,
+    flags: PreprocessingFlags,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Simulate a program; print the top classes, or compare with a board's output."""
+    sources = inputs or []
+    check_destination(output, program, weights, expect, *(split_key(source)[0] for source in sources))
+    network, feed = open_network(program, weights, input_shape, target, calibration_table, threads, flags)
+    if expect and not isinstance(network, CompiledNetwork):
+        raise OptionError(f"--expect compares device buffers, and {program} is a float model. Compile it first.")
+    entries: list[dict[str, Any]] = []
+    lines, kept = [], []
+    difference = None
+    for names, results in _run_all(network, feed, sources):
+        if expect and isinstance(network, CompiledNetwork):
+            if entries or len(names) > 1:
+                raise OptionError(f"--expect compares one run with {expect}, and there are more. Give one input.")
+            difference = _difference(network, results, expect)
+        for row, (name, top) in enumerate(zip(names, ranked_classes(results), strict=True)):
+            entries.append({"input": name, "top": top})
+            lines += [] if as_json else _describe(name or str(program), top, results, row, len(names))
+        kept += [results.outputs] if output else []
+    if output:
+        _write_outputs(output, {name: np.concatenate([outputs[name] for outputs in kept]) for name in kept[0]})
+    if expect:
+        entries[0]["expect"] = {"file": str(expect), "matches": difference is None, "difference": difference}
+        lines += [] if difference else [f"the output matches {expect}"]
+    if as_json:
+        print_json(entries)
+    else:
+        print("\n".join(lines))
+    if difference:
+        raise DataError(difference)
+
+
+def ranked_classes(results: Results) -> list[list[dict[str, Any]]]:
+    return [
+        [{"class": int(index), "score": float(scores[index])} for index in best]
+        for best, scores in zip(top_classes(results.ranking, SHOWN_CLASSES), results.ranking.scores, strict=True)
+    ]
+
+
+def _run_all(network: Network, feed: Feed, sources: Sequence[str]) -> Iterator[tuple[list[Any], Results]]:
+    """The results, some rows at a time, with the name of each row's input."""
+    groups = feed.group(sources)
+    for group in track(groups, "Running") if len(groups) > 1 else groups:
+        if all(map(is_buffer, group)):
+            if not isinstance(network, CompiledNetwork):
+                raise DataError(f"{group[0]} is a device buffer, which a float model cannot take. Give it an array.")
+            results = network.run_buffers(read_buffers(network.program, group))
+            yield [", ".join(group) or None] * len(results.ranking.values), results
+            continue
+        data = feed.open(group)
+        starts = range(0, len(data), data.batch_rows)
+        for start, batch in zip(starts if len(groups) > 1 else track(starts, "Running"), data.batches(), strict=True):
+            rows = range(start, min(len(data), start + data.batch_rows))
+            yield [data.name(row) for row in rows], network.run(batch)
+
+
+def _difference(network: CompiledNetwork, results: Results, expected: Path) -> str | None:
+    from dlakit.nvdla.runtime.dimg import compare_output
+
+    return compare_output(network.program, results.executions[0].buffers[0], expected)
+
+
+def _describe(name: str, top: list[dict[str, Any]], results: Results, row: int, rows: int) -> list[str]:
+    """Classes for a first output that is a list of them, and a summary of any other output."""
+    lines = [f"{name}:"]
+    for index, (output, batch) in enumerate(results.outputs.items()):
+        values = np.array_split(batch, rows)[row]
+        if index == 0 and values.size > 1 and is_class_vector(values.shape):
+            lines[0] += f" class {top[0]['class']}"
+            lines += [f"  {entry['class']:>5}  {entry['score']:.4f}" for entry in top]
+        else:
+            lines.append(f"  {output}: {shape_text(values.shape)}, from {values.min():.6g} to {values.max():.6g}")
+    return lines
+
+
+def _write_outputs(path: Path, outputs: dict[str, FloatArray]) -> None:
+    if path.suffix.lower() != ".npy":
+        write_npz(path, outputs)
+    elif len(outputs) > 1:
+        raise OptionError(f"{path} can hold one array, and the outputs are {', '.join(outputs)}. Name an .npz file.")
+    else:
+        with atomic_output(path) as file:
+            np.save(file, next(iter(outputs.values())))

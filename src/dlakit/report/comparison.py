@@ -1,0 +1,165 @@
+"""The float model against the accelerator, tensor by tensor."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dlakit.backend.program import Probed, Program
+from dlakit.backend.tensors import Tensor, dequantize, quantize
+from dlakit.base.arrays import Array, FloatArray, shape_text
+from dlakit.base.errors import ModelError, UnsupportedError
+from dlakit.base.notices import notice
+from dlakit.executor import Executor
+from dlakit.graph.core import Graph, Node
+from dlakit.graph.parameters import Store
+
+
+@dataclass
+class Measurement:
+    """Sums over the rows so far, for one tensor that the accelerator stores."""
+
+    nodes: tuple[Node, ...]
+    """All that is computed between the stored tensors before it and this one."""
+    count: int = 0
+    saturated: int = 0
+    own_squares: Array = field(default_factory=lambda: np.zeros(3))
+    """Of the float result on the accelerator's inputs, of the error against that, and of the part cut off."""
+    accumulated_squares: Array = field(default_factory=lambda: np.zeros(2))
+    """Of the float model's tensor, and of the error against that."""
+    reach: float = 0.0
+    """How far the float values go towards an end of the stored range: above 1 they saturate."""
+
+    @property
+    def own_error(self) -> float:
+        return _relative(*self.own_squares[:2])
+
+    @property
+    def accumulated_error(self) -> float:
+        return _relative(*self.accumulated_squares)
+
+    @property
+    def saturation(self) -> float:
+        return self.saturated / self.count
+
+    @property
+    def is_mostly_clipping(self) -> bool:
+        return bool(self.own_squares[2] > self.own_squares[1] / 2)
+
+    def add_own(self, probed: Probed, reference: Array) -> None:
+        low, high, step = stored_range(probed)
+        # Only values beyond the range count: a ReLU's zeros may sit at its very end, and lose nothing there.
+        excess = np.maximum(np.maximum(reference - high, low - reference), 0)
+        self.count += reference.size
+        self.saturated += int(np.count_nonzero(excess > step / 2))
+        self.own_squares += _squares(reference), _squares(probed.values - reference), _squares(excess)
+        reach = np.maximum(reference / np.maximum(high, step), reference / np.minimum(low, -step))
+        self.reach = max(self.reach, float(reach.max()))
+
+
+class Comparison:
+    """Takes one row at a time, and keeps whole tensors only for those named in `kept`."""
+
+    def __init__(self, graph: Graph, store: Store, program: Program, kept: Collection[str] = ()) -> None:
+        _check_inputs(graph, program)
+        self.graph, self.store, self.program, self.kept = graph, store, program, kept
+        self.measurements: dict[str, Measurement] = {}
+        self.dumps: dict[str, list[Array]] = {}
+        self._executor = Executor(graph, store)
+        self._has_probes = True
+
+    def add(self, float_row: Mapping[str, FloatArray], program_row: Mapping[str, FloatArray]) -> None:
+        probes = self._probe(program_row)
+        given = {**program_row, **{name: probed.values for name, probed in probes.items()}}
+        for name, tensor in self._executor.tensors(float_row):
+            self._keep(name, "float", tensor)
+            if name not in probes:
+                continue
+            probed = probes[name]
+            part = self.graph.between((other for other in given if other != name), [name])
+            measurement = self.measurements.setdefault(name, Measurement(part.nodes))
+            if name in program_row:
+                own = program_row[name]
+            else:
+                own = Executor(part, self.store).run(given)[name] if part.inputs else tensor
+            measurement.add_own(probed, own.reshape(probed.values.shape))
+            measurement.accumulated_squares += _squares(tensor), _squares(probed.values - tensor)
+            self._keep(name, "accelerator", probed.values)
+            self._keep(name, "stored", probed.stored)
+
+    def _keep(self, name: str, side: str, tensor: Array) -> None:
+        if name in self.kept:
+            self.dumps.setdefault(f"{name}/{side}", []).append(np.atleast_1d(tensor))
+
+    def _probe(self, row: Mapping[str, FloatArray]) -> dict[str, Probed]:
+        if self._has_probes:
+            try:
+                probes = self.program._probe(row)
+            except UnsupportedError as error:
+                notice(f"only the outputs are compared, since {error}")
+                self._has_probes = False
+        if not self._has_probes:
+            probes = self._bound_tensors(row)
+        probes = {name: probed for name, probed in probes.items() if name in self.graph.shapes}
+        for name, probed in probes.items():
+            if probed.values.shape != self.graph.shapes[name]:
+                raise _mismatch(f"{name!r}", shape_text(self.graph.shapes[name]), shape_text(probed.values.shape))
+        if not any(name in probes for name in self.graph.outputs):
+            outputs = ", ".join(tensor.name for tensor in self.program.outputs)
+            raise _mismatch("the output", ", ".join(self.graph.outputs), outputs)
+        return probes
+
+    def _bound_tensors(self, row: Mapping[str, FloatArray]) -> dict[str, Probed]:
+        """The inputs and outputs, which are all that another compiler's file shows. It may have renamed outputs."""
+        program, probes = self.program, {}
+        for tensor in program.inputs:
+            stored = quantize(row[tensor.name], tensor.dtype, tensor.scale, tensor.zero_point)
+            probes[tensor.name] = _probed(stored, tensor)
+        buffers = program.run_buffers(program.pack(row))
+        for index, (tensor, in_order) in enumerate(zip(program.outputs, self.graph.outputs, strict=False)):
+            name = tensor.name if tensor.name in self.graph.shapes and tensor.name not in probes else in_order
+            stored = program._decode(index, buffers[index])
+            if stored.size == math.prod(self.graph.shapes[name]):
+                stored = stored.reshape(self.graph.shapes[name])
+            probes[name] = _probed(stored, tensor)
+        return probes
+
+
+def stored_range(probed: Probed) -> tuple[Array, Array, Array]:
+    """The least and greatest real values that a tensor can hold, and its step, to broadcast over it."""
+    step = np.asarray(probed.scale, np.float32)
+    if step.ndim == 1:
+        step = step.reshape(-1, *[1] * (probed.values.ndim - 2))
+    if probed.stored.dtype.kind == "f":
+        largest = np.asarray(np.finfo(probed.stored.dtype).max, np.float64) * step
+        return -largest, largest, np.zeros_like(step)
+    limits = np.iinfo(probed.stored.dtype)
+    return (limits.min - probed.zero_point) * step, (limits.max - probed.zero_point) * step, step
+
+
+def _probed(stored: Array, tensor: Tensor) -> Probed:
+    return Probed(stored, dequantize(stored, tensor.scale, tensor.zero_point), tensor.scale, tensor.zero_point)
+
+
+def _check_inputs(graph: Graph, program: Program) -> None:
+    ours = ", ".join(f"{name} ({shape_text(graph.shapes[name])})" for name in sorted(graph.inputs))
+    theirs = ", ".join(sorted(f"{tensor.name} ({shape_text(tensor.shape)})" for tensor in program.inputs))
+    if {name: graph.shapes[name] for name in graph.inputs} != {tensor.name: tensor.shape for tensor in program.inputs}:
+        raise _mismatch("the input", ours, theirs or "absent")
+
+
+def _mismatch(what: str, in_model: str, in_program: str) -> ModelError:
+    return ModelError(
+        f"the program was not compiled from this model: {what} is {in_model} in the model, and {in_program} in the "
+        "program. Give the same model, with the same --input-shape."
+    )
+
+
+def _squares(values: Array) -> float:
+    return float(np.square(values, dtype=np.float64).sum())
+
+
+def _relative(reference_squares: float, error_squares: float) -> float:
+    """Relative L2 error. Anything at all, where the reference is all zeros, counts as wholly wrong."""
+    return math.sqrt(error_squares / reference_squares) if reference_squares else float(error_squares > 0)

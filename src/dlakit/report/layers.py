@@ -1,0 +1,98 @@
+"""A comparison as the model's author sees it: a line for each layer, and the first that goes wrong."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dlakit.graph import ops
+from dlakit.graph.core import Graph, Layer
+from dlakit.report.comparison import Measurement
+
+DIVERGENT = 0.1
+"""Rounding to 8 bits costs a well-scaled layer 1 to 5%, so an own error above this has another cause."""
+
+# A tensor that reaches less than this part of its range has lost three of its eight bits.
+_COARSE = 1 / 8
+_KEEP_THEIR_SCALE = (ops.Identity, ops.Reshape, ops.Transpose, ops.Pool, ops.Upsample, ops.Slice, ops.Pad)
+
+
+@dataclass(frozen=True)
+class LayerResult:
+    """Errors are relative L2, and saturation is a fraction of the elements. A fused layer has none of its own."""
+
+    name: str
+    op: str
+    tensor: str
+    own_error: float | None = None
+    accumulated_error: float | None = None
+    saturation: float | None = None
+    fused_into: str | None = None
+
+
+@dataclass(frozen=True)
+class Divergence:
+    layer: str
+    measured_at: str
+    """The layer whose line has the figures: `layer`, or the one that it is fused into."""
+    cause: str
+    message: str
+
+
+def layer_results(graph: Graph, measurements: Mapping[str, Measurement]) -> list[LayerResult]:
+    """In the model's order, inputs first. A layer that stores several tensors has a line for each."""
+    fused_into: dict[str, str] = {}
+    for measurement in measurements.values():
+        for node in measurement.nodes:
+            fused_into.setdefault(node.output, measurement.nodes[-1].layer.name)
+    tensors = {Layer(name, "Input"): [name] for name in graph.inputs}
+    for node in graph.nodes:
+        tensors.setdefault(node.layer, []).append(node.output)
+    results = []
+    for layer, names in tensors.items():
+        stored = {name: measurements[name] for name in names if name in measurements}
+        results += [
+            LayerResult(layer.name, layer.kind, name, found.own_error, found.accumulated_error, found.saturation)
+            for name, found in stored.items()
+        ]
+        if not stored:
+            results.append(LayerResult(layer.name, layer.kind, names[-1], fused_into=fused_into.get(names[-1])))
+    return results
+
+
+def is_final_softmax(graph: Graph, tensor: str) -> bool:
+    node = graph.producers.get(tensor)
+    return node is not None and tensor in graph.outputs and isinstance(node.op, ops.Softmax)
+
+
+def first_divergence(graph: Graph, measurements: Mapping[str, Measurement]) -> Divergence | None:
+    for tensor, found in measurements.items():
+        # A softmax in int8 loses its small values whatever the scales are, and nothing ranks by it.
+        if found.own_error > DIVERGENT and not (is_final_softmax(graph, tensor) and len(found.nodes) == 1):
+            return _divergence(tensor, found)
+    return None
+
+
+def _divergence(tensor: str, found: Measurement) -> Divergence:
+    layers = list(dict.fromkeys(node.layer for node in found.nodes)) or [Layer(tensor, "Input")]
+    # Pooling and reshaping pass their input's range on, so the range at fault is that of the layer before them.
+    blamed = next((n.layer for n in reversed(found.nodes) if not isinstance(n.op, _KEEP_THEIR_SCALE)), layers[-1])
+    fused = f", fused with {', '.join(layer.name for layer in layers if layer != blamed)}," if len(layers) > 1 else ""
+    if found.is_mostly_clipping:
+        cause = "saturation"
+        advice = (
+            f"{found.saturation:.1%} of its values saturate, and the largest is {found.reach:.3g} times what its range "
+            "holds: its scale is too small. Raise it in the table, or calibrate on inputs like this one."
+        )
+    elif 0 < found.reach < _COARSE:
+        cause = "coarse scale"
+        advice = (
+            f"Its values reach only {found.reach:.1%} of its range: its scale is too large. Lower it in the table, or "
+            "calibrate on inputs like this one."
+        )
+    else:
+        cause = "unknown"
+        advice = (
+            "Its range suits its values. Check that the program was compiled from these weights, and the table's "
+            "entries for these layers; -o dumps the tensors."
+        )
+    message = f"{blamed}{fused} has an own error of {found.own_error:.1%}. {advice}"
+    return Divergence(blamed.name, layers[-1].name, cause, message)

@@ -1,0 +1,81 @@
+"""A float model and a compiled program behind one face, so that `run` and `eval` treat them alike."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dlakit.backend.program import Execution, Program, Ranking
+from dlakit.base.arrays import Array, FloatArray, Shape
+from dlakit.graph.ops import Softmax
+
+if TYPE_CHECKING:
+    from dlakit._model import Model
+
+
+@dataclass(frozen=True)
+class Results:
+    outputs: dict[str, FloatArray]
+    ranking: Ranking
+    """Of the first output."""
+    executions: Sequence[Execution] = ()
+
+
+class Network(ABC):
+    input_shapes: Mapping[str, Shape]
+    """Of one row."""
+
+    @abstractmethod
+    def run(self, batch: Mapping[str, FloatArray]) -> Results: ...
+
+
+class FloatNetwork(Network):
+    def __init__(self, model: "Model") -> None:
+        from dlakit.executor import Executor
+
+        self.graph = graph = model._graph
+        self.input_shapes = {name: graph.shapes[name] for name in graph.inputs}
+        last = graph.producers.get(graph.outputs[0])
+        # A float softmax vanishes too, far from the top class, so both sides rank by what feeds it.
+        softmax = last and isinstance(last.op, Softmax) and is_class_vector(graph.shapes[last.output])
+        self.ranked = last.inputs[0] if last and softmax else graph.outputs[0]
+        self.executor = Executor(graph.between((), dict.fromkeys((*graph.outputs, self.ranked))), model._weights())
+
+    def run(self, batch: Mapping[str, FloatArray]) -> Results:
+        tensors, rows = self.executor.run(batch), len(next(iter(batch.values())))
+        values, scores = (tensors[name].reshape(rows, -1) for name in (self.ranked, self.graph.outputs[0]))
+        return Results({name: tensors[name] for name in self.graph.outputs}, Ranking(values, scores))
+
+
+class CompiledNetwork(Network):
+    def __init__(self, program: Program, threads: int | None = None) -> None:
+        self.program = program
+        self.input_shapes = {tensor.name: (1, *tensor.shape[1:]) for tensor in program.inputs}
+        self.threads = _usable_cores() if threads is None else threads
+
+    def run(self, batch: Mapping[str, FloatArray]) -> Results:
+        return self._results(self.program._run(batch, threads=self.threads), len(next(iter(batch.values()))))
+
+    def run_buffers(self, buffers: Sequence[bytes]) -> Results:
+        return self._results([self.program._run_buffers(buffers, threads=self.threads)], None)
+
+    def _results(self, executions: Sequence[Execution], rows: int | None) -> Results:
+        ranking = self.program._ranking(executions)
+        outputs = self.program._outputs(executions, rows)
+        return Results(outputs, Ranking(ranking.values[:rows], ranking.scores[:rows]), executions)
+
+
+def is_class_vector(shape: Shape) -> bool:
+    return sum(size > 1 for size in shape[1:]) <= 1
+
+
+def top_classes(ranking: Ranking, count: int) -> Array:
+    """The best classes of each row, best first. Ties go to the lower class."""
+    return np.argsort(-ranking.values, axis=1, kind="stable")[:, :count]
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from dlakit.base.errors import DataError, FileError
+from dlakit.data.pictures import PictureInput, read_picture
+from dlakit.data.preprocessing import Preprocessing
+
+GREY = np.array([[0, 51, 102], [153, 204, 255]], np.uint8)
+COLOUR = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
+
+
+def convert(picture, shape, **settings):
+    return PictureInput("x", shape, Preprocessing(**settings)).convert([np.atleast_3d(picture)], ["it"])[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"P5\n3 2\n255\n" + GREY.tobytes(),
+        b"P5\n# by an editor\n3 # wide\n2\n255\n" + GREY.tobytes(),
+        b"P2\r\n# text\r\n3 2\r\n255\r\n0 51 102\r\n153 204 255\r\n",
+        b"P2 3 2 5 0 1 2 3 4 5",
+        b"P5 3 2 65535\n" + (GREY.astype(int) * 257).astype(">u2").tobytes(),
+        b"P2 3 2 1000 0 200 400 600 800 1000\n",
+    ],
+)
+def test_every_kind_of_pgm_gives_the_same_pixels(tmp_path, content):
+    (tmp_path / "a.pgm").write_bytes(content)
+    assert np.array_equal(read_picture(tmp_path / "a.pgm")[..., 0], GREY)
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB", "RGBA", "CMYK", "I;16"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_every_mode_feeds_grey_and_colour_inputs(tmp_path, mode, channels):
+    image = Image.fromarray(GREY.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(GREY).convert(mode)
+    image.save(tmp_path / "a.tiff")
+    assert np.array_equal(convert(read_picture(tmp_path / "a.tiff"), (1, channels, 2, 3)), [GREY] * channels)
+
+
+def test_exif_orientation_is_applied(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(COLOUR)).save(tmp_path / "a.png", exif=exif)
+    assert np.array_equal(read_picture(tmp_path / "a.png"), COLOUR)
+
+
+@pytest.mark.parametrize("content", [b"", b"hello", b"P5 3 2 255\n\0\0", b"P2 3 2 255\n1 2 x"])
+def test_damaged_image_is_refused_by_name(tmp_path, content):
+    (tmp_path / "a.pgm").write_bytes(content)
+    with pytest.raises(FileError, match=r"a\.pgm"):
+        read_picture(tmp_path / "a.pgm")
+
+
+def test_mean_and_std_follow_the_models_order_in_either_layout():
+    settings = {"pixel_scale": 0.5, "mean": (1, 2, 3), "std": (2, 4, 8), "channel_order": "bgr"}
+    expected = (COLOUR[..., ::-1] * 0.5 - (1, 2, 3)) / (2, 4, 8)
+    assert np.array_equal(convert(COLOUR, (1, 6, 10, 3), **settings), expected)
+    assert np.array_equal(convert(COLOUR, (1, 3, 6, 10), **settings), expected.transpose(2, 0, 1))
+
+
+def test_crop_scales_the_short_side_and_takes_the_centre():
+    assert np.array_equal(convert(COLOUR, (1, 6, 6, 3)), COLOUR[:, 2:8])
+    assert np.array_equal(convert(COLOUR, (1, 2, 2, 3), short_side=6), COLOUR[2:4, 4:6])
+    halved = np.asarray(Image.fromarray(COLOUR).resize((5, 3), Image.Resampling.BILINEAR))
+    assert np.array_equal(convert(COLOUR, (1, 3, 3, 3)), halved[:, 1:4].transpose(2, 0, 1))
+
+
+def test_crop_covers_an_input_that_is_not_square():
+    assert (convert(np.full((9, 4), 7, np.uint8), (1, 1, 5, 12)) == 7).all()
+
+
+def test_stretch_and_letterbox():
+    stretched = np.asarray(Image.fromarray(COLOUR).resize((8, 8), Image.Resampling.BILINEAR))
+    assert np.array_equal(convert(COLOUR, (1, 8, 8, 3), resize="stretch"), stretched)
+    assert np.array_equal(convert(COLOUR, (1, 10, 10, 3), resize="letterbox"), np.pad(COLOUR, ((2, 2), (0, 0), (0, 0))))
+
+
+def test_mean_image_is_cropped_with_the_picture():
+    mean = COLOUR.transpose(2, 0, 1) - 1.0
+    assert (convert(COLOUR, (1, 3, 4, 4), mean=mean, short_side=6) == 1).all()
+    assert (convert(COLOUR, (1, 3, 6, 10), mean=COLOUR - 1.0) == 1).all()
+
+
+def test_flat_input_takes_a_picture_of_its_size():
+    assert np.array_equal(convert(GREY, (1, 6)), GREY.ravel())
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "message"),
+    [
+        ((1, 3, 8, 8), {"resize": "none"}, "it is 6 x 10 .* takes 8 x 8. Resize it, or pass --resize crop"),
+        ((1, 3, 8, 8), {"short_side": 4}, "Give --short-side 8 or more"),
+        ((1, 1, 8, 8), {"mean": (1, 2, 3)}, "mean has 3 values.* has 1 channel"),
+        ((1, 3, 8, 8), {"mean": np.zeros((2, 8, 8))}, "the mean image is 2 x 8 x 8"),
+        ((1, 16, 8, 8), {}, "not an image of 1, 3 or 4 channels"),
+    ],
+)
+def test_what_does_not_suit_the_input_is_refused(shape, settings, message):
+    with pytest.raises(DataError, match=message):
+        convert(COLOUR, shape, **settings)
