@@ -2,7 +2,7 @@
 
 `[UNIT ...]` starts the registers of one or more identical units. A register is its offset in hex, its name (with `!`
 if it is read-only) and its fields; an indented line continues it. A field is `NAME:high-low`, and takes the register's
-name when it has none. After that may come, in this order:
+name, less its `D_` or `S_`, when it has none. After that may come, in this order:
 
     s        it is two's complement
     /32      the bits below 32 are not wired; `/32v1` if that holds only in the v1 map

@@ -105,7 +105,7 @@ def _read_table(bases: Mapping[str, int], v1: bool) -> Iterator[Register]:
             continue
         offset, marked_name, *texts = line.split()
         name = marked_name.rstrip("!")
-        parsed = [_read_field(text, name.removeprefix("D_"), v1) for text in texts]
+        parsed = [_read_field(text, name[2:], v1) for text in texts]
         for unit in units:
             yield Register(
                 unit=unit,

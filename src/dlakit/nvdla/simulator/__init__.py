@@ -1,0 +1,1 @@
+"""A bit-exact, strict model of the accelerator that sees only registers and memory."""

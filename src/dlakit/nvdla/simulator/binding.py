@@ -1,0 +1,217 @@
+"""Ties decoded layers to memory and to prepared kernels."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from dlakit import native
+from dlakit.base.arrays import Array, ceil_div
+from dlakit.nvdla.hardware.configs import Config
+from dlakit.nvdla.hardware.layouts import unpack_image_weights, unpack_weights
+from dlakit.nvdla.simulator.layers import Bdma, Cdp, Convolution, Cube, Image, Layer, Pdp, Pipeline, Rubik, Sdp
+from dlakit.nvdla.simulator.memory import Memory
+
+Step = Callable[[int], None]  # takes the number of threads
+
+
+def join(steps: Iterable[Step]) -> Step:
+    """One step that does the work of many. Kernels that follow one another run with no Python in between."""
+    parts: list[Step] = []
+    for is_kernel, run in groupby(steps, lambda step: isinstance(step, native.Call)):
+        group: list[Any] = list(run)
+        parts += [native.chain(group)] if is_kernel and len(group) > 1 else group
+    if len(parts) == 1:
+        return parts[0]
+
+    def run_all(threads: int) -> None:
+        for part in parts:
+            part(threads)
+
+    return run_all
+
+
+@dataclass(frozen=True)
+class _WeightBytes:
+    data: Array
+    constant_at: tuple[str, int] | None  # where they lie, if nothing can change them
+
+
+class Binder:
+    """Binds layers in the order in which they run, since one may reuse what another left in the buffer."""
+
+    def __init__(self, config: Config, memory: Memory) -> None:
+        self._config = config
+        self._memory = memory
+        self._held_inputs: list[Array] = []
+        self._held_weights = _WeightBytes(np.empty(0, np.int8), None)
+        # The result of the SDP layer that was bound last, if it went to no memory.
+        self.scratch: Array = np.empty(0, np.int8)
+
+    def bind(self, layer: Layer) -> Step:
+        # Sparse memory moves as it grows, so let it finish before any view is kept.
+        for cube in (*layer.reads, *layer.writes):
+            self._memory.view(cube.address, cube.span, cube.space, user=cube.port.name)
+        if isinstance(layer, Pipeline):
+            return join(self._pipeline(layer))
+        source, out = self._array(layer.source), self._array(layer.destination, writing=True)
+        match layer:
+            case Cdp():
+                settings = layer.window, layer.multiply, layer.input_converter, layer.output_converter
+                return native.prepare(
+                    native.Normalization(source, out, layer.channels, layer.lut, *settings, layer.nan_to_zero)
+                )
+            case Bdma():
+                return _copy(source, out)
+            case Rubik():
+                return _rearrangement(layer, source, out)
+
+    def _array(self, cube: Cube, writing: bool = False) -> Array:
+        data = self._memory.view(cube.address, cube.span, cube.space, writing, cube.port.name)
+        size = cube.dtype.itemsize
+        shape = (cube.surfaces, cube.height, cube.width, cube.lanes)
+        return np.ndarray(shape, cube.dtype, data, 0, (cube.surface_stride, cube.line_stride, cube.lanes * size, size))
+
+    def _pipeline(self, layer: Pipeline) -> list[Step]:
+        steps: list[Step] = []
+        if sdp := layer.sdp:
+            outputs = [self._array(cube, writing=True) for cube in sdp.destinations] or [self._make_scratch(sdp)]
+            arithmetic = self._with_operands(sdp)
+            if layer.convolution:
+                steps += self._convolution(layer.convolution, arithmetic, outputs)
+            elif sdp.source:
+                steps.append(native.prepare(native.Pointwise(self._array(sdp.source), outputs[0], arithmetic)))
+        if layer.pdp:
+            steps.append(self._pooling(layer.pdp))
+        return steps
+
+    def _make_scratch(self, sdp: Sdp) -> Array:
+        channels, height, width = sdp.shape
+        lanes = self._config.atom_channels(sdp.dtype.itemsize)
+        self.scratch = np.empty((ceil_div(channels, lanes), height, width, lanes), sdp.dtype)
+        return self.scratch
+
+    def _with_operands(self, sdp: Sdp) -> native.Sdp:
+        stages = {}
+        for operands in sdp.operands:
+            values, count = self._array(operands.cube), len(operands.roles)
+            cubes = {f"{role}_operand": values[..., index::count] for index, role in enumerate(operands.roles)}
+            stages[operands.stage] = replace(getattr(sdp.arithmetic, operands.stage), **cubes)
+        return replace(sdp.arithmetic, **stages) if stages else sdp.arithmetic
+
+    def _pooling(self, pdp: Pdp) -> Step:
+        # The rules admit only splits that add up to the unsplit layer.
+        source = self._array(pdp.source) if pdp.source else self.scratch
+        window = pdp.method, pdp.kernel, pdp.stride, pdp.padding, pdp.reciprocals, pdp.pad_sums
+        out = self._array(pdp.destination, writing=True)
+        return native.prepare(native.Pooling(source, out, *window, pdp.nan_to_zero))
+
+    def _convolution(self, layer: Convolution, sdp: native.Sdp, outputs: Sequence[Array]) -> list[Step]:
+        steps: list[Step] = []
+        inputs = self._inputs(layer, steps)
+        stored = self._weight_bytes(layer, steps)
+        image_rows = layer.image.y_extension if layer.image else 0
+
+        def unpack() -> native.Weights:
+            if image_rows:
+                values = unpack_image_weights(self._config, stored.data, layer.weight_shape, layer.dtype, image_rows)
+            else:
+                values = unpack_weights(self._config, stored.data, layer.weight_shape, layer.dtype)
+            return native.Weights(values.transpose(0, 2, 3, 1))
+
+        def prepare(weights: native.Weights) -> Step:
+            window = layer.stride, layer.dilation, layer.padding, layer.pad_value
+            settings = *window, layer.truncate, image_rows, layer.nan_to_zero, sdp
+            return join(
+                native.prepare(native.Convolution(source, weights, out, *settings))
+                for source, out in zip(inputs, outputs, strict=True)
+            )
+
+        if stored.constant_at:
+            key = (self._config, stored.constant_at, layer.weight_shape, layer.dtype, image_rows)
+            return [*steps, prepare(self._memory.derived(key, unpack))]
+        return [*steps, _whenever_changed(stored.data, lambda: prepare(unpack()))]
+
+    def _inputs(self, layer: Convolution, steps: list[Step]) -> list[Array]:
+        """What the convolution buffer holds for each member of the batch. Adds the steps that fill it."""
+        if layer.reuses_data:
+            return self._held_inputs
+        inputs = [self._array(cube) for cube in layer.sources]
+        if layer.image:
+            inputs = [_pixels(layer, layer.image, inputs, steps)]
+        elif layer.converter or layer.keeps_data:
+            sources, inputs = inputs, [np.empty(source.shape, layer.dtype) for source in inputs]
+            for source, held in zip(sources, inputs, strict=True):
+                if layer.converter:
+                    steps.append(native.prepare(native.input_conversion(source, held, layer.converter)))
+                else:
+                    steps.append(_copy(source, held))
+        self._held_inputs = inputs
+        return inputs
+
+    def _weight_bytes(self, layer: Convolution, steps: list[Step]) -> _WeightBytes:
+        if not layer.reuses_weights:
+            cube = layer.weights
+            data = self._array(cube).reshape(-1)
+            constant = self._memory.is_constant(cube.address, cube.space)
+            if layer.keeps_weights and not constant:
+                source, data = data, np.empty_like(data)
+                steps.append(_copy(source, data))
+            self._held_weights = _WeightBytes(data, (cube.space, cube.address) if constant else None)
+        return self._held_weights
+
+
+def _copy(source: Array, out: Array) -> Step:
+    return lambda threads: np.copyto(out, source)
+
+
+def _whenever_changed(data: Array, bind: Callable[[], Step]) -> Step:
+    """A step for weights that an earlier layer or the host may write, bound afresh whenever they differ."""
+    latest: dict[bytes, Step] = {}
+
+    def step(threads: int) -> None:
+        contents = data.tobytes()
+        if contents not in latest:
+            latest.clear()
+            latest[contents] = bind()
+        latest[contents](threads)
+
+    return step
+
+
+def _pixels(layer: Convolution, image: Image, planes: list[Array], steps: list[Step]) -> Array:
+    """The converted image between its left and right padding."""
+    channels, height, width = layer.input_shape
+    left, right = image.padding
+    pad = np.array(image.pad_value, np.int16).astype(f"i{layer.dtype.itemsize}").view(layer.dtype)
+    padded = np.full((1, height, left + width + right, channels), pad)
+    inside = padded[:, :, left : left + width]
+    components = [plane[:, :, -width:, lane] for plane in planes for lane in range(plane.shape[-1])]
+    ordered = np.empty(inside.shape, planes[0].dtype) if layer.converter else inside
+    steps += [_copy(components[source], ordered[..., channel]) for channel, source in enumerate(image.format.order)]
+    if layer.converter:
+        pixels = ordered if image.signed else ordered.view(f"u{ordered.itemsize}")
+        steps.append(native.prepare(native.input_conversion(pixels, inside, layer.converter, image.means)))
+    return padded
+
+
+def _rearrangement(layer: Rubik, source: Array, out: Array) -> Step:
+    def contract(threads: int) -> None:
+        _, height, width, lanes = source.shape
+        groups = source.reshape(*layer.stride, -1, height, width, lanes)
+        out[...] = groups.transpose(2, 3, 0, 4, 1, 5).reshape(out.shape)
+
+    def split(threads: int) -> None:
+        _, height, width, _ = source.shape
+        out[:, :, width:] = 0
+        out[:, :, :width, 0] = source.transpose(0, 3, 1, 2).reshape(-1, height, width)[: len(out)]
+
+    def merge(threads: int) -> None:
+        surfaces, height, width, lanes = out.shape
+        planes = np.zeros((surfaces * lanes, height, width), out.dtype)
+        planes[: len(source)] = source[:, :, :width, 0]
+        out[...] = planes.reshape(surfaces, lanes, height, width).transpose(0, 2, 3, 1)
+
+    return {"contract": contract, "split": split, "merge": merge}[layer.mode]

@@ -1,0 +1,204 @@
+"""Hardware layers, decoded from registers: frozen, with natural sizes, and independent of what memory holds.
+
+Pairs are (vertical, horizontal).
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from dlakit import native
+from dlakit.nvdla.hardware.pixels import PixelFormat
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    """The fields that aim one of the hardware's DMA engines. In `address`, {} stands for LOW or HIGH."""
+
+    unit: str
+    address: str
+    ram_type: str
+    line_stride: str = ""
+    surface_stride: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.unit} ({self.address.format('LOW')})"
+
+
+@dataclass(frozen=True, slots=True)
+class Cube:
+    """Memory that a layer reads or writes: surfaces of lines of `width` runs of `lanes` elements.
+
+    In feature data a run is an atom. Weights are a single run.
+    """
+
+    port: Port
+    space: str
+    address: int
+    dtype: np.dtype
+    surfaces: int
+    height: int
+    width: int
+    lanes: int
+    surface_stride: int = 0
+    line_stride: int = 0
+
+    @property
+    def line_bytes(self) -> int:
+        return self.width * self.lanes * self.dtype.itemsize
+
+    @property
+    def size(self) -> int:
+        """The bytes that cross the bus."""
+        return self.surfaces * self.height * self.line_bytes
+
+    @property
+    def span(self) -> int:
+        """From the first byte to the last, with the gaps."""
+        return (self.surfaces - 1) * self.surface_stride + (self.height - 1) * self.line_stride + self.line_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """Image mode. The CDMA stores each row with its left and right padding, in its own pad value."""
+
+    format: PixelFormat
+    x_offset: int
+    signed: bool
+    means: tuple[int, ...]
+    padding: tuple[int, int]  # left and right
+    pad_value: int
+    y_extension: int
+
+
+@dataclass(frozen=True, slots=True)
+class Convolution:
+    sources: tuple[Cube, ...]  # one for each member of the batch; in image mode, one for each plane
+    weights: Cube
+    dtype: np.dtype
+    input_shape: tuple[int, int, int]  # channels, height, width
+    weight_shape: tuple[int, int, int, int]  # kernels, channels, height, width
+    output_size: Pair
+    stride: Pair
+    dilation: Pair
+    padding: Pair  # before the first row and column
+    pad_value: int
+    truncate: int
+    nan_to_zero: bool
+    converter: native.Converter | None
+    image: Image | None
+    entries_per_slice: int
+    data_banks: int
+    weight_banks: int
+    reuses_data: bool  # takes what the previous convolution left in the buffer, and reads no memory
+    reuses_weights: bool
+    keeps_data: bool
+    keeps_weights: bool
+    unreleased_slices: int
+
+
+@dataclass(frozen=True, slots=True)
+class Operands:
+    """What one of the SDP's read engines fetches. With two roles, their values alternate."""
+
+    stage: str  # bs, bn or ew
+    roles: tuple[str, ...]  # alu, mul or both
+    cube: Cube  # of height and width 1 if there is one value for each channel
+
+
+@dataclass(frozen=True, slots=True)
+class Sdp:
+    source: Cube | None  # None when a convolution feeds it
+    shape: tuple[int, int, int]  # channels, height, width
+    dtype: np.dtype  # of its result
+    arithmetic: native.Sdp  # with 0 in the place of each operand that comes from memory
+    operands: tuple[Operands, ...]
+    destinations: tuple[Cube, ...]  # one for each member of the batch; none when it feeds the PDP or only compares
+
+    @property
+    def compares(self) -> bool:
+        return self.arithmetic.ew is not None and self.arithmetic.ew.compares
+
+
+@dataclass(frozen=True, slots=True)
+class Pdp:
+    source: Cube | None  # None when the SDP feeds it
+    destination: Cube
+    method: Literal["average", "max", "min"]
+    kernel: Pair
+    stride: Pair
+    padding: Pair
+    reciprocals: Pair
+    pad_sums: tuple[int, ...]
+    nan_to_zero: bool
+    splits: tuple[Pair, ...]  # the input and output width of each, without the columns shared with the one before
+
+
+@dataclass(frozen=True, slots=True)
+class Pipeline:
+    """Convolution, SDP and PDP, or as many of them as pass data to one another on the fly."""
+
+    convolution: Convolution | None
+    sdp: Sdp | None
+    pdp: Pdp | None
+
+    @property
+    def reads(self) -> tuple[Cube, ...]:
+        cubes: list[Cube | None] = []
+        if convolution := self.convolution:
+            cubes += () if convolution.reuses_data else convolution.sources
+            cubes += () if convolution.reuses_weights else (convolution.weights,)
+        if self.sdp:
+            cubes += (self.sdp.source, *(operands.cube for operands in self.sdp.operands))
+        if self.pdp:
+            cubes.append(self.pdp.source)
+        return tuple(filter(None, cubes))
+
+    @property
+    def writes(self) -> tuple[Cube, ...]:
+        return (self.pdp.destination,) if self.pdp else self.sdp.destinations if self.sdp else ()
+
+
+@dataclass(frozen=True, slots=True)
+class _OneToOne:
+    source: Cube
+    destination: Cube
+
+    @property
+    def reads(self) -> tuple[Cube, ...]:
+        return (self.source,)
+
+    @property
+    def writes(self) -> tuple[Cube, ...]:
+        return (self.destination,)
+
+
+@dataclass(frozen=True, slots=True)
+class Cdp(_OneToOne):
+    channels: int
+    lut: native.Lut
+    window: int  # 0 without the sum of squares
+    multiply: bool
+    input_converter: native.Converter
+    output_converter: native.Converter
+    nan_to_zero: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Bdma(_OneToOne):
+    """A copy."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rubik(_OneToOne):
+    """`split` turns features into planes and `merge` does the reverse. `contract` interleaves channel groups."""
+
+    mode: Literal["contract", "split", "merge"]
+    stride: Pair
+
+
+Layer = Pipeline | Cdp | Bdma | Rubik

@@ -1,0 +1,90 @@
+"""Rules on the memory that any layer reads and writes."""
+
+import numpy as np
+
+from dlakit.base.arrays import Array
+from dlakit.nvdla.simulator.decode import Job
+from dlakit.nvdla.simulator.layers import Cube, Pipeline
+from dlakit.nvdla.simulator.rules.rule import Breaches, Evidence, Rules
+
+RULES = Rules()
+
+
+@RULES.add(
+    "",
+    Evidence.RTL,
+    "An access must be to a memory that the configuration has (RAM_TYPE 1 is DRAM, 0 SRAM), within its address bits.",
+)
+def _(job: Job) -> Breaches:
+    config = job.config
+    for cube in job.cubes:
+        unit = job[cube.port.unit]
+        if cube.space == "sram" and not config.has_sram:
+            yield unit.breach(cube.port.ram_type, f"{config.name} has no SRAM")
+        if (cube.address + cube.span - 1) >> config.address_bits:
+            field = cube.port.address.format("HIGH" if cube.address >> 32 else "LOW")
+            yield unit.breach(
+                field, f"the access ends at {cube.address + cube.span:#x}, beyond {config.address_bits} bits"
+            )
+
+
+@RULES.add("", Evidence.RTL, "Addresses and strides are multiples of the memory atom: the RTL drops their low bits.")
+def _(job: Job) -> Breaches:
+    atom = job.config.atom_bytes
+    for cube in job.cubes:
+        if (cube.address | cube.line_stride | cube.surface_stride) % atom:
+            port = cube.port
+            field = port.address.format("LOW")
+            if not cube.address % atom:
+                field = port.line_stride if cube.line_stride % atom else port.surface_stride
+            yield job[port.unit].breach(field, f"must be a multiple of {atom} on {job.config.name}")
+
+
+@RULES.add("", Evidence.READING, "The lines of an output must not overlap.")
+def _(job: Job) -> Breaches:
+    for cube in job.layer.writes:
+        unit = job[cube.port.unit]
+        if cube.height > 1 and cube.line_stride < cube.line_bytes:
+            yield unit.breach(cube.port.line_stride, f"a line has {cube.line_bytes} bytes")
+        surface_bytes = (cube.height - 1) * cube.line_stride + cube.line_bytes
+        if cube.surfaces > 1 and cube.surface_stride < surface_bytes:
+            if np.diff(_line_starts(cube)).min() < cube.line_bytes:
+                yield unit.breach(cube.port.surface_stride, f"a surface spans {surface_bytes} bytes")
+
+
+@RULES.add(
+    "",
+    Evidence.READING,
+    "A layer's reads and writes race, so its output must not overlap what it reads. Only the SDP, element for element, works in place.",
+)
+def _(job: Job) -> Breaches:
+    layer = job.layer
+    pointwise = layer.sdp if isinstance(layer, Pipeline) and not layer.pdp else None
+    for written in layer.writes:
+        for read in layer.reads:
+            if _overlap(read, written) and not (
+                pointwise and read.port.unit == "SDP_RDMA" and _same_place(read, written)
+            ):
+                yield job[written.port.unit].breach(
+                    written.port.address.format("LOW"),
+                    f"{read.port.name} reads {read.span} bytes from {read.address:#x}",
+                )
+
+
+def _line_starts(cube: Cube) -> Array:
+    starts = np.add.outer(np.arange(cube.surfaces) * cube.surface_stride, np.arange(cube.height) * cube.line_stride)
+    return np.sort(starts, axis=None)
+
+
+def _overlap(first: Cube, second: Cube) -> bool:
+    distance = second.address - first.address
+    if first.space != second.space or not -second.span < distance < first.span:
+        return False
+    ours, theirs = _line_starts(first), _line_starts(second) + distance
+    before_end = np.searchsorted(ours, theirs + second.line_bytes)
+    return bool((before_end > np.searchsorted(ours, theirs - first.line_bytes, side="right")).any())
+
+
+def _same_place(first: Cube, second: Cube) -> bool:
+    fields = "address", "surfaces", "height", "line_bytes", "surface_stride", "line_stride"
+    return all(getattr(first, field) == getattr(second, field) for field in fields)

@@ -1,0 +1,150 @@
+"""Rules on the fields that select a mode: it must exist, in this configuration, and units must agree on it."""
+
+from dlakit.base.errors import UnsupportedError
+from dlakit.nvdla.hardware.pixels import PIXEL_FORMATS
+from dlakit.nvdla.simulator.decode import CONVOLUTION_UNITS, DATA_USES, PRECISIONS, READ_ENGINES, Job, memory_operands
+from dlakit.nvdla.simulator.rules.rule import Breaches, Evidence, Rules
+
+RULES = Rules()
+
+_INT8, _INT16, _FP16 = range(3)
+_PRECISION_FIELDS = {
+    "CDMA": ("IN_PRECISION", "PROC_PRECISION"),
+    "SDP": ("PROC_PRECISION", "OUT_PRECISION"),
+    "PDP": ("INPUT_DATA",),
+    "CDP": ("INPUT_DATA_TYPE",),
+    "RBK": ("IN_PRECISION",),
+}
+
+
+@RULES.add("", Evidence.RTL, "A precision (0 int8, 1 int16, 2 fp16) must be one that the configuration has.")
+def _(job: Job) -> Breaches:
+    precisions = job.config.precisions
+    for name, unit in job.units.items():
+        for field in _PRECISION_FIELDS.get(name, ()):
+            if unit[field] >= len(precisions):
+                yield unit.breach(field, f"{job.config.name} has only {', '.join(precisions)}")
+
+
+@RULES.add("SDP", Evidence.LIMIT, "dlakit does not simulate Winograd convolution.", UnsupportedError)
+def _(job: Job) -> Breaches:
+    for unit in job.units.values():
+        for field in ("CONV_MODE", "WINOGRAD"):
+            if field in unit:
+                yield from unit.must_be(field, 0)
+
+
+@RULES.add("CDMA", Evidence.LIMIT, "dlakit does not simulate compressed weights.", UnsupportedError)
+def _(job: Job) -> Breaches:
+    yield from job["CDMA"].must_be("WEIGHT_FORMAT", 0)
+    yield from job["CSC"].must_be("WEIGHT_FORMAT", 0)
+
+
+@RULES.add("SDP", Evidence.READING, "Units that pass data to one another must use one precision for it.")
+def _(job: Job) -> Breaches:
+    sdp = job["SDP"]
+    for name in (*CONVOLUTION_UNITS, "SDP_RDMA"):
+        if name in job.units:
+            yield from job[name].must_match("PROC_PRECISION", sdp)
+    if "PDP" in job.units:
+        yield from job["PDP"].must_match("INPUT_DATA", sdp, "OUT_PRECISION")
+
+
+@RULES.add(
+    "SDP",
+    Evidence.READING,
+    "The SDP reads data of its own precision, or int16 as int8, and cannot turn fp16 into int8.",
+)
+def _(job: Job) -> Breaches:
+    sdp = job["SDP"]
+    if not sdp["FLYING_MODE"]:
+        reader = job["SDP_RDMA"]
+        if not (job.config.v1 and (reader["IN_PRECISION"], sdp["PROC_PRECISION"]) == (_INT16, _INT8)):
+            yield from reader.must_match("IN_PRECISION", sdp, "PROC_PRECISION")
+    if (sdp["PROC_PRECISION"], sdp["OUT_PRECISION"]) == (_FP16, _INT8):
+        yield sdp.breach("OUT_PRECISION", "PROC_PRECISION is fp16")
+
+
+@RULES.add("CDMA", Evidence.READING, "Only the converter changes the precision, of pixels alone, and it takes no fp16.")
+def _(job: Job) -> Breaches:
+    cdma = job["CDMA"]
+    if cdma["IN_PRECISION"] == _FP16:
+        yield from cdma.must_be("CVT_EN", 0)
+    if not (cdma["CVT_EN"] and cdma["DATAIN_FORMAT"]):
+        yield from cdma.must_match("IN_PRECISION", cdma, "PROC_PRECISION")
+
+
+@RULES.add(
+    "CDMA",
+    Evidence.LIMIT,
+    "dlakit reads every pitch-linear pixel format but those that pack 10-bit components into a word (20 to 25).",
+    UnsupportedError,
+)
+def _(job: Job) -> Breaches:
+    cdma = job["CDMA"]
+    if cdma["DATAIN_FORMAT"]:
+        yield from cdma.must_be("PIXEL_MAPPING", 0)
+        if cdma["PIXEL_FORMAT"] not in PIXEL_FORMATS:
+            yield cdma.breach("PIXEL_FORMAT", "must be 0 to 19 or 26 to 35")
+
+
+@RULES.add("CDMA", Evidence.READING, "The pixel format must have the input's precision and number of channels.")
+def _(job: Job) -> Breaches:
+    cdma = job["CDMA"]
+    if cdma["DATAIN_FORMAT"]:
+        pixels = PIXEL_FORMATS[cdma["PIXEL_FORMAT"]]
+        yield from cdma.must_be("IN_PRECISION", PRECISIONS.index(pixels.precision), f" for {pixels.name}")
+        yield from cdma.must_be("DATAIN_CHANNEL", pixels.channels - 1, f" for {pixels.name}")
+
+
+@RULES.add("SDP", Evidence.RTL, "A stage of the SDP that the configuration lacks must be bypassed.")
+def _(job: Job) -> Breaches:
+    sdp, config = job["SDP"], job.config
+    for stage, present in (("BS", config.has_bs), ("BN", config.has_bn), ("EW", config.has_ew)):
+        if not present:
+            yield from sdp.must_be(f"{stage}_BYPASS", 1, f": {config.name} has no {stage} stage")
+    if not config.has_lut and not sdp["EW_BYPASS"]:
+        yield from sdp.must_be("EW_LUT_BYPASS", 1, f": {config.name} has no LUT")
+
+
+@RULES.add(
+    "SDP_RDMA", Evidence.RTL, "SDP_RDMA must fetch exactly the data and operands that the SDP takes from memory."
+)
+def _(job: Job) -> Breaches:
+    sdp, reader = job["SDP"], job["SDP_RDMA"]
+    yield from reader.must_match("FLYING_MODE", sdp)
+    wanted = memory_operands(sdp.__getitem__)
+    for stage, engine in READ_ENGINES.items():
+        if stage in wanted:
+            reason = f": {stage} takes {' and '.join(wanted[stage]).upper()} from memory"
+            yield from reader.must_be(f"{engine}_DISABLE", 0, reason)
+            yield from reader.must_be(f"{engine}_DATA_USE", DATA_USES.index(wanted[stage]), reason)
+        elif getattr(job.config, f"has_{stage.lower()}"):
+            yield from reader.must_be(f"{engine}_DISABLE", 1, f": {stage} takes nothing from memory")
+
+
+@RULES.add("", Evidence.READING, "A field that selects an operation must name one.")
+def _(job: Job) -> Breaches:
+    for name, field in (("CSC", "Y_EXTENSION"), ("PDP", "POOLING_METHOD"), ("RBK", "RUBIK_MODE")):
+        if name in job.units:
+            yield from job[name].must_not_exceed(field, 2)
+    if "SDP" in job.units:
+        for stage in ("BS", "BN"):
+            if not job["SDP"][f"{stage}_BYPASS"] and not job["SDP"][f"{stage}_ALU_BYPASS"]:
+                yield from job["SDP"].must_not_exceed(f"{stage}_ALU_ALGO", 2)
+
+
+@RULES.add(
+    "SDP",
+    Evidence.READING,
+    "A batch needs a configuration that has batches, and runs from a direct convolution through the SDP to memory.",
+)
+def _(job: Job) -> Breaches:
+    sdp = job["SDP"]
+    if "CDMA" in job.units:
+        yield from job["CDMA"].must_not_exceed("BATCHES", job.config.max_batch - 1, f" on {job.config.name}")
+        yield from job["CSC"].must_match("BATCHES", job["CDMA"])
+        yield from job["CACC"].must_match("BATCHES", job["CDMA"])
+        yield from sdp.must_match("BATCH_NUMBER", job["CDMA"], "BATCHES")
+    if "CDMA" not in job.units or job["CDMA"]["DATAIN_FORMAT"] or not job.sdp.destinations:
+        yield from sdp.must_be("BATCH_NUMBER", 0)

@@ -1,0 +1,119 @@
+"""The register file of one unit, and the values that a layer takes from it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dlakit.backend.bitfields import to_signed
+from dlakit.nvdla.hardware.registers import UNIT_BYTES, Register
+
+LE_ENTRIES = 65
+LO_ENTRIES = 257
+
+
+@dataclass(frozen=True, slots=True)
+class Breach:
+    """A field whose value a rule refuses, and what the rule wants of it."""
+
+    field: str
+    value: int
+    expected: str
+
+
+class Settings(dict[str, int]):
+    """The fields of one unit as a layer starts, by name. Its methods state what a rule requires of them."""
+
+    __slots__ = ("unit",)
+    unit: "Unit"
+
+    def count(self, field: str) -> int:
+        """A size, which the hardware stores as one less."""
+        return self[field] + 1
+
+    def full_name(self, field: str) -> str:
+        register = self.unit.owners[field]
+        return register.full_name if register.name[2:] == field else f"{register.full_name}.{field}"
+
+    def breach(self, field: str, expected: str) -> Breach:
+        return Breach(self.full_name(field), self[field], expected)
+
+    def must_be(self, field: str, value: int, reason: str = "") -> Iterator[Breach]:
+        if self[field] != value:
+            yield self.breach(field, f"must be {value}{reason}")
+
+    def must_not_exceed(self, field: str, limit: int, reason: str = "") -> Iterator[Breach]:
+        if self[field] > limit:
+            yield self.breach(field, f"must be at most {limit}{reason}")
+
+    def must_match(self, field: str, other: "Settings", other_field: str = "") -> Iterator[Breach]:
+        name = other_field or field
+        if self[field] != other[name]:
+            yield self.breach(field, f"{other.full_name(name)} is {other[name]}")
+
+
+class Unit:
+    """Two groups of register words. The host writes the producer's, and the hardware runs the consumer's."""
+
+    def __init__(self, name: str, registers: list[Register]) -> None:
+        self.name = name
+        self.owners = {field: register for register in registers for field in register.fields}
+        words = [0] * (max(map(word_index, registers)) + 1)
+        for register in registers:
+            words[word_index(register)] = register.reset
+        self.groups = (words, words.copy())
+        self.producer = 0
+        self.consumer = 0
+        self.enabled = [False, False]
+        # A group stays locked after its layer until the host has had a way to learn that the layer is done.
+        self.locked = [False, False]
+        self.tables = ([0] * LE_ENTRIES, [0] * LO_ENTRIES)
+        self._table_cursor = 0
+        self._fields = [
+            (field.name, word_index(register), field.mask, field.low, field.signed << field.width - 1)
+            for register in registers
+            for field in register.fields.values()
+            if not register.read_only
+        ]
+
+    @property
+    def ready(self) -> bool:
+        return self.enabled[self.consumer]
+
+    def settings(self) -> Settings:
+        words = self.groups[self.consumer]
+        settings = Settings(
+            {name: (((words[index] & mask) >> low) ^ sign) - sign for name, index, mask, low, sign in self._fields}
+        )
+        settings.unit = self
+        return settings
+
+    def field(self, name: str) -> int:
+        """One field of the consumer's group."""
+        register = self.owners[name]
+        return register.fields[name].decode(self.groups[self.consumer][word_index(register)])
+
+    def store(self, register: Register, word: int) -> None:
+        """Set a register that the two groups share."""
+        for words in self.groups:
+            words[word_index(register)] = word & register.mask
+
+    def finish(self) -> None:
+        self.enabled[self.consumer] = False
+        self.consumer ^= 1
+
+    def seek_table(self) -> None:
+        self._table_cursor = self.field("LUT_ADDR")
+
+    def access_table(self, word: int | None) -> int:
+        """Write the next entry of the selected look-up table, or read it. The cursor stops at the last one."""
+        table = self.tables[self.field("LUT_TABLE_ID")]
+        entry = min(self._table_cursor, len(table) - 1)
+        writing = word is not None
+        if self.field("LUT_ACCESS_TYPE") == writing:
+            self._table_cursor = entry + 1
+            if word is not None:
+                table[entry] = to_signed(word, 16)
+        return table[entry] & 0xFFFF
+
+
+def word_index(register: Register) -> int:
+    return register.offset % UNIT_BYTES // 4

@@ -1,0 +1,1 @@
+"""Register traces for NVIDIA's test benches: `.cfg` and `input.txn`."""

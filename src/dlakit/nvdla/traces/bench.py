@@ -1,0 +1,71 @@
+"""What the players of both trace formats share: a chip, its memory and the verdict."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dlakit.base.errors import Error, FileError, HardwareError
+from dlakit.nvdla.hardware.configs import Config
+from dlakit.nvdla.hardware.registers import register_map
+from dlakit.nvdla.simulator.chip import Chip
+from dlakit.nvdla.simulator.layers import Layer
+from dlakit.nvdla.simulator.memory import Memory
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A trace that played to its end."""
+
+    checks: int
+    failures: tuple[str, ...]
+    layers: tuple[Layer, ...]
+
+
+class Bench:
+    def __init__(self, path: Path, config: Config) -> None:
+        self.path = path
+        self.config = config
+        self.registers = register_map(config)
+        self.memory = Memory()
+        self.chip = Chip(config, self.memory)
+        self._checks = 0
+        self._failures: list[str] = []
+
+    @contextmanager
+    def at_line(self, line: int) -> Iterator[None]:
+        """Make errors say where in the trace they arose. A ValueError is a fault of the line's syntax."""
+        try:
+            yield
+        except Error as error:
+            raise type(error)(f"{self.path}, line {line}: {error}") from None
+        except ValueError as error:
+            raise FileError(f"{self.path}, line {line}: {error}.") from None
+
+    def judge(self, line: int, failure: str) -> None:
+        """Count a check, which held if `failure` is empty."""
+        self._checks += 1
+        if failure:
+            self._failures.append(f"{self.path}, line {line}: {failure}.")
+
+    def difference(self, address: int, expected: bytes, space: str) -> str:
+        """Where memory first differs from `expected`; empty if nowhere."""
+        found = self.memory.read(address, len(expected), space)
+        wrong = np.flatnonzero(np.frombuffer(found, np.uint8) != np.frombuffer(expected, np.uint8))
+        if not len(wrong):
+            return ""
+        first = int(wrong[0])
+        return (
+            f"{len(wrong)} of {len(expected)} bytes differ, the first at {space} address {address + first:#x}: "
+            f"found {found[first]:#04x}, expected {expected[first]:#04x}"
+        )
+
+    def endless_wait(self, what: str) -> HardwareError:
+        return HardwareError(f"nothing can end the wait for {what}. {self.chip.pending() or 'No layer is enabled.'}")
+
+    def outcome(self) -> Outcome:
+        if reason := self.chip.pending():
+            raise HardwareError(f"{self.path} ends with work that can never finish. {reason}")
+        return Outcome(self._checks, tuple(self._failures), tuple(self.chip.layers))

@@ -1,0 +1,226 @@
+"""Plays a `.cfg` trace.
+
+NVIDIA's bench runs memory commands first, and then one queue of commands for each unit. Here commands run in file
+order, and one that must wait holds back only the later ones of its own queue.
+"""
+
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dlakit.base.errors import FileError, check_choice
+from dlakit.base.files import read_bytes, read_text
+from dlakit.nvdla.hardware.registers import Register
+from dlakit.nvdla.traces.bench import Bench, Outcome
+from dlakit.nvdla.traces.data_files import parse_number, read_records
+
+_COMMAND = re.compile(r"(\w+)\s*\(((?:\"[^\"]*\"|[^\"()])*)\)\s*;?\s*")
+_COMMENT = re.compile(r"(\"[^\"]*\")|//.*")
+_ARGUMENT = re.compile(r"\s*(\"[^\"]*\"|[^,]*?)\s*,")
+
+# The arguments of each command. Those in brackets may be left out.
+_FORMS = {
+    "mem_init": "memory, address, size or file, pattern, [event]",
+    "mem_load": "memory, address, file, [event]",
+    "mem_reserve": "memory, address, size, [event]",
+    "mem_release": "memory, address, [event]",
+    "reg_write": "register, value",
+    "reg_read": "register, [event]",
+    "reg_read_check": "register, value",
+    "poll_reg_equal": "register, value",
+    "sync_notify": "unit, event",
+    "sync_wait": "unit, event",
+    "intr_notify": "[interrupt], event",
+    "check_crc": "event, memory, address, size, crc",
+    "check_file": "event, memory, address, size, file",
+    "check_nothing": "event",
+}
+
+
+@dataclass(frozen=True)
+class _Command:
+    line: int
+    name: str
+    arguments: tuple[str, ...]
+
+    @property
+    def queue(self) -> str:
+        if self.name.startswith(("reg_", "poll_", "sync_")):
+            return self.arguments[0].upper().removeprefix("NVDLA_").partition(".")[0]
+        return str(self.line)
+
+    @property
+    def event(self) -> str | None:
+        """The event that it waits for."""
+        if self.name.startswith("check_"):
+            return self.arguments[0]
+        optional = self.name.startswith("mem_") and len(self.arguments) > _FORMS[self.name].count(",")
+        return self.arguments[-1] if optional or self.name == "sync_wait" else None
+
+
+def play_cfg(bench: Bench) -> Outcome:
+    commands = _parse(bench)
+    player = _Player(bench, commands)
+    waiting: list[_Command] = []
+    # Checks go first as well, so that each is made as soon as its event is set.
+    for command in sorted(commands, key=lambda command: not command.name.startswith(("mem_", "check_"))):
+        waiting = player.advance([*waiting, command])
+    if waiting:
+        stuck = next((command for command in waiting if not command.name.startswith("check_")), waiting[0])
+        with bench.at_line(stuck.line):
+            raise bench.endless_wait(f"{stuck.name}({', '.join(stuck.arguments)})")
+    return bench.outcome()
+
+
+def _parse(bench: Bench) -> list[_Command]:
+    commands = []
+    for number, line in enumerate(read_text(bench.path).split("\n"), 1):
+        text = _COMMENT.sub(r"\1", line).strip()
+        while text:
+            with bench.at_line(number):
+                match = _COMMAND.match(text)
+                if not match:
+                    raise ValueError(f"{text[:60]!r} is not a command such as reg_write(NVDLA_SDP.S_POINTER_0, 0x0);")
+                name, arguments = match[1].lower(), tuple(_ARGUMENT.findall(match[2] + ","))
+                check_choice("trace command", name, _FORMS)
+                most = _FORMS[name].count(",") + 1
+                if not most - _FORMS[name].count("[") <= len(arguments) <= most or not all(arguments):
+                    raise ValueError(f"{name} takes ({_FORMS[name]}), not ({match[2]})")
+            commands.append(_Command(number, name, arguments))
+            text = text[match.end() :]
+    if not commands:
+        raise FileError(f"{bench.path} holds no commands. Check that it is the right file.")
+    return commands
+
+
+class _Player:
+    """Each command is a method, which returns False if it must wait."""
+
+    def __init__(self, bench: Bench, commands: list[_Command]) -> None:
+        self._bench = bench
+        self._chip = bench.chip
+        self._events: set[str] = set()
+        self._status = bench.registers.register("GLB", "S_INTR_STATUS")
+        self._crc_checks = [command for command in commands if command.name == "check_crc"]
+        self._command = commands[0]
+
+    def advance(self, commands: list[_Command]) -> list[_Command]:
+        """Run all that can run, and return the rest."""
+        blocked: set[str] = set()
+        index = 0
+        while index < len(commands):
+            command = commands[index]
+            if command.queue in blocked or not self._attempt(command):
+                blocked.add(command.queue)
+                index += 1
+            else:
+                del commands[index]
+                blocked.clear()
+                index = 0
+        return commands
+
+    def _attempt(self, command: _Command) -> bool:
+        if command.event is not None and command.event not in self._events:
+            return False
+        if command.name in ("sync_wait", "check_nothing", "mem_reserve", "mem_release"):
+            return True
+        self._command = command
+        method: Callable[..., bool | None] = getattr(self, command.name)
+        with self._bench.at_line(command.line):
+            return method(*command.arguments) is not False
+
+    def mem_init(self, memory: str, address: str, extent: str, pattern: str, event: str = "") -> None:
+        check_choice("pattern", pattern.upper(), ("ALL_ZERO", "ALL_ONE", "RANDOM"))
+        from_file = extent.startswith('"')
+        size = max((at + len(data) for at, data in self._records(extent)), default=0) if from_file else None
+        size = parse_number(extent) if size is None else size
+        if size:
+            target = self._bench.memory.view(parse_number(address), size, _space(memory), writing=True)
+            if pattern.upper() == "RANDOM":
+                target[:] = np.random.default_rng(0).integers(0, 256, size, np.uint8)
+            elif pattern.upper() == "ALL_ONE":
+                target[:] = 0xFF
+            elif target.any():  # zeros that are never written take no room
+                target[:] = 0
+        if from_file:
+            self.mem_load(memory, address, extent)
+
+    def mem_load(self, memory: str, address: str, file: str, event: str = "") -> None:
+        for offset, data in self._records(file):
+            self._bench.memory.write(parse_number(address) + offset, data, _space(memory))
+
+    def reg_write(self, register: str, value: str) -> None:
+        self._chip.write_register(self._register(register).offset, parse_number(value))
+
+    def reg_read(self, register: str, event: str = "") -> None:
+        self._chip.read_register(self._register(register).offset)
+        self._events.add(event)
+
+    def reg_read_check(self, register: str, value: str) -> None:
+        found, expected = self._chip.read_register(self._register(register).offset), parse_number(value)
+        self._judge("" if found == expected else f"{register} is {found:#x}, expected {expected:#x}")
+
+    def poll_reg_equal(self, register: str, value: str) -> bool:
+        return self._chip.read_register(self._register(register).offset) == parse_number(value)
+
+    def sync_notify(self, unit: str, event: str) -> None:
+        self._events.add(event)
+
+    def intr_notify(self, *arguments: str) -> bool:
+        bits = self._status.mask
+        if len(arguments) == 2:
+            name = arguments[0].upper()
+            check_choice("interrupt", name, [f"{source}_{group}" for source in self._status.fields for group in "01"])
+            bits = self._bench.registers.interrupt_bit(name[:-2], int(name[-1]))
+        raised = self._chip.read_register(self._status.offset) & bits
+        if raised:
+            self._chip.write_register(self._status.offset, raised)
+            self._events.add(arguments[-1])
+        return bool(raised)
+
+    def check_crc(self, event: str, memory: str, address: str, size: str, crc: str) -> None:
+        start, space = parse_number(address), _space(memory)
+        found = zlib.crc32(self._bench.memory.read(start, parse_number(size) // 4 * 4, space))
+        if found == parse_number(crc):
+            self._judge("")
+            return
+        failure = f"the CRC of {size} bytes at {space} address {start:#x} is {found:#010x}, expected {crc}"
+        if expected := self._expected_bytes():
+            failure += "; " + (self._bench.difference(start, expected, space) or "the bytes match expected.bin")
+        self._judge(failure)
+
+    def check_file(self, event: str, memory: str, address: str, size: str, file: str) -> None:
+        start, length = parse_number(address), parse_number(size)
+        records = [(offset, data[: length - offset]) for offset, data in self._records(file) if offset < length]
+        if not records:
+            raise FileError(f"{file} holds no bytes to compare with.")
+        differences = (self._bench.difference(start + offset, data, _space(memory)) for offset, data in records)
+        self._judge(next(filter(None, differences), ""))
+
+    def _expected_bytes(self) -> bytes:
+        """This check's part of `expected.bin`, which holds the ranges of all `check_crc` commands in file order."""
+        path = self._bench.path.with_name("expected.bin")
+        joined = read_bytes(path) if path.exists() else b""
+        sizes = [parse_number(check.arguments[3]) for check in self._crc_checks]
+        index = self._crc_checks.index(self._command)
+        return joined[sum(sizes[:index]) :][: sizes[index]] if len(joined) == sum(sizes) else b""
+
+    def _judge(self, failure: str) -> None:
+        self._bench.judge(self._command.line, failure)
+
+    def _records(self, file: str) -> list[tuple[int, bytes]]:
+        return read_records(self._bench.path.parent / file.strip('"'))
+
+    def _register(self, name: str) -> Register:
+        unit, _, register = name.upper().removeprefix("NVDLA_").partition(".")
+        return self._bench.registers.register(unit, register.removesuffix("_0"))
+
+
+def _space(memory: str) -> str:
+    # NVIDIA's bench looks the memory up by name, so any number means the first one.
+    if not memory.isdecimal():
+        check_choice("memory", memory.lower(), ("pri_mem", "sec_mem"))
+    return "sram" if memory.lower() == "sec_mem" else "dram"
