@@ -1,7 +1,8 @@
 """The accelerators' arithmetic: C kernels, each with a NumPy twin."""
 
-from dlakit.native.calls import Call, chain, kernel_path, prepare
+from dlakit.native.calls import Call, chain, prepare
 from dlakit.native.layers import Convolution, Layer, Normalization, Pointwise, Pooling, input_conversion
+from dlakit.native.library import kernel_path
 from dlakit.native.settings import Converter, Elementwise, Lut, Operand, Sdp, Slope, Stage, Table
 from dlakit.native.weights import Weights
 

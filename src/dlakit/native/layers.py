@@ -7,7 +7,7 @@ shape of `out` says how many rows and columns it makes. Pairs are (vertical, hor
 A ValueError from here is a fault of the caller, which has to refuse a user's bad settings in the user's own terms.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -71,7 +71,7 @@ class Convolution:
     # In image mode, how many kernel rows share one pass of the multipliers: 1, 2 or 4. Only fp16 can tell.
     image_rows: int = 0
     nan_to_zero: bool = False
-    sdp: Sdp = Sdp()
+    sdp: Sdp = field(default_factory=Sdp)
 
     def __post_init__(self) -> None:
         _check_cubes(self.source, self.out)
@@ -164,8 +164,8 @@ class Normalization:
     lut: Lut
     window: int = 0
     multiply: bool = False
-    input_converter: Converter = Converter()
-    output_converter: Converter = Converter()
+    input_converter: Converter = field(default_factory=Converter)
+    output_converter: Converter = field(default_factory=Converter)
     nan_to_zero: bool = False
 
     def __post_init__(self) -> None:

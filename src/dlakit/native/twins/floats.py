@@ -50,7 +50,7 @@ class Format:
         if self is FP16:
             exponent = np.maximum(exponent, 1)
         size = np.ldexp(magnitude % self.one + hidden * float(self.one), exponent - self.bias - self.fraction_bits)
-        return np.where(self.is_negative(bits), -size, size)
+        return np.asarray(np.where(self.is_negative(bits), -size, size))
 
     def _rounded(self, value: Array, denormals: bool) -> Array:
         """The pattern of a magnitude, with an exponent that may be out of range."""

@@ -29,7 +29,7 @@ def _carry_save(a: Array, b: Array, c: Array) -> tuple[Array, Array]:
 
 
 def _aligned_products(data: Array, weights: Array, negative: Array, shift: Array) -> Array:
-    """data * weights >> shift, as the multiplier gives it: its sum and carry words are shifted before they are added."""
+    """data * weights >> shift, as the multiplier has it: its sum and carry words are shifted, and then added."""
     rows, borrow = [], np.zeros_like(negative, np.int64)
     for place in range(0, 16, 2):
         # A radix-4 Booth digit, from -2 to 2. A negative row is a complement, which the next row completes.

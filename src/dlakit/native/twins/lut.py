@@ -54,7 +54,7 @@ def _choose(lut: Lut, look_up: Callable[[Table], tuple[_Place, Array]]) -> Array
         [lut.lo_on_underflow, lut.lo_on_overflow, lo_hit],
         lut.lo_on_hybrid,
     )
-    return np.where(use_lo, lo_value, le_value)
+    return np.asarray(np.where(use_lo, lo_value, le_value))
 
 
 def _extend(entry: int, distance: Array, slope: Slope) -> Array:

@@ -1,5 +1,7 @@
 """SDP, the single-point processor."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from dlakit.base.arrays import Array
@@ -14,8 +16,9 @@ def _differs(a: Array, b: Array) -> Array:
     return np.asarray(a != b, np.int64)
 
 
-_INTEGER_ALU = {"max": np.maximum, "min": np.minimum, "sum": np.add, "equal": _differs}
-_FLOAT_ALU = {"max": FP32.maximum, "min": FP32.minimum, "sum": FP32.add, "equal": _differs}
+_Alu = dict[str, Callable[[Array, Array], Array]]
+_INTEGER_ALU: _Alu = {"max": np.maximum, "min": np.minimum, "sum": np.add, "equal": _differs}
+_FLOAT_ALU: _Alu = {"max": FP32.maximum, "min": FP32.minimum, "sum": FP32.add, "equal": _differs}
 
 
 def pointwise(layer: Pointwise) -> None:

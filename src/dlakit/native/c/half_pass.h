@@ -1,0 +1,54 @@
+/* One pass of the fp16 multipliers, written so that the compiler vectorises it for the includer's TARGET.
+ * twins/half_products.py explains the arithmetic. */
+#include "blocks.h"
+
+typedef struct {
+    uint32_t sum, carry;
+} CarrySave;
+
+INLINE CarrySave carry_save(CarrySave pair, uint32_t third) {
+    uint32_t either = pair.sum ^ pair.carry;
+    return (CarrySave){either ^ third, ((pair.sum & pair.carry) | (either & third)) << 1};
+}
+
+INLINE uint32_t significand_of(uint32_t half) {
+    uint32_t exponent = half >> 10 & 31;
+    return ((half & 0x3FF) | MIN(exponent, 1) << 10) << (MAX(exponent, 1) & 3);
+}
+
+/* Four Booth rows, from bit `first` of the weight, as a sum word and a carry word. */
+INLINE CarrySave booth_rows(uint32_t data, uint32_t codes, int first) {
+    uint32_t rows[5], borrow = 0;
+    _Pragma("GCC unroll 4") for (int row = 0; row < 4; row++) {
+        int place = first + 2 * row;
+        int32_t digit = (int32_t)(codes >> place & 1) + ((int32_t)(codes << (29 - place)) >> 30);
+        uint32_t negative = (uint32_t)digit >> 31;
+        rows[row] = ((0x10000 + (uint32_t)digit * data - negative) << place) + borrow;
+        borrow = negative << place;
+    }
+    rows[4] = borrow;
+    return carry_save(carry_save(carry_save((CarrySave){rows[0], rows[1]}, rows[2]), rows[3]), rows[4]);
+}
+
+TARGET static Pass multiply_fp16(const uint16_t *data, const uint16_t *weights) {
+    int32_t exponents[PRODUCTS_PER_PASS], largest = 0, top = 0;
+    for (int i = 0; i < PRODUCTS_PER_PASS; i++) {
+        int32_t a = data[i] & 0x7FFF, b = weights[i] & 0x7FFF;
+        /* An idle multiplier gets an exponent so low that its product is dropped. */
+        exponents[i] = MIN(a, b) ? 4 * ((a >> 12) + (b >> 12)) : -32;
+        largest = MAX(largest, exponents[i]);
+        int32_t larger = MAX(a, b);
+        top = MAX(top, larger);
+    }
+    int64_t sum = 0;
+    for (int i = 0; i < PRODUCTS_PER_PASS; i++) {
+        uint32_t a = data[i], b = weights[i], gap = (uint32_t)(largest - exponents[i]), shift = gap & 31;
+        /* Complementing a Booth code negates its digit. */
+        uint32_t codes = significand_of(b) << 1 ^ -((a ^ b) >> 15);
+        CarrySave low = booth_rows(significand_of(a), codes, 0), high = booth_rows(significand_of(a), codes, 8);
+        CarrySave all = carry_save(carry_save(low, high.sum), high.carry);
+        uint32_t product = (all.sum >> shift) + (all.carry >> shift) - (0x55550000u >> shift);
+        sum += (int32_t)(product & -(uint32_t)(gap < 32));
+    }
+    return (Pass){sum, largest, top > 0x7C00};
+}

@@ -1,0 +1,88 @@
+/* CDP, the cross-channel processor. */
+#include "numbers.h"
+
+/* A ring of the latest channels of a pixel, so that the output may overwrite the input. Windows reach at most 4. */
+#define RING 16
+#define NEAR(ring, channel) ring[(channel) & (RING - 1)]
+
+INLINE int data_bits(Word type) { return type == INT8 ? 8 : 16; }
+
+static int64_t converted_input(const Normalization *layer, Word type, int32_t value) {
+    if (type == FP16) return cast(WIDE_HALF, flush_nan(HALF, (Float)value, layer->nan_to_zero), HALF);
+    return convert(value, &layer->input, data_bits(type) + 1);
+}
+
+static int64_t integer_output(const Normalization *layer, Word type, int64_t value, int64_t key) {
+    int64_t result = cdp_integer_lut(&layer->lut, key);
+    return convert(layer->multiply ? result * value : result, &layer->output, data_bits(type));
+}
+
+static Float float_output(const Normalization *layer, Float value, const int64_t *squares, Word channel) {
+    Float key = layer->window ? (Float)NEAR(squares, channel) : cast(SINGLE, value, WIDE_HALF);
+    for (Word distance = 1; distance <= layer->window / 2; distance++) {
+        Float pair = add(SINGLE, (Float)NEAR(squares, channel - distance), (Float)NEAR(squares, channel + distance));
+        key = distance == 1 ? add(SINGLE, pair, key) : add(SINGLE, key, pair);
+    }
+    Float result = cdp_float_lut(&layer->lut, key);
+    result = layer->multiply ? multiply(WIDE_HALF, value, result) : is_nan(WIDE_HALF, value) ? value : result;
+    return cast(HALF, result, WIDE_HALF);
+}
+
+static void normalize_pixel(const Job *job, Word y, Word x) {
+    const Normalization *layer = &job->normalization;
+    const Cube *source = &job->source, *out = &job->out;
+    Word from = y * source->line_stride + x * source->pixel_stride, to = y * out->line_stride + x * out->pixel_stride;
+    Word type = source->type, reach = layer->window / 2;
+    int64_t values[RING] = {0}, squares[RING] = {0}, square_sum = 0;
+    for (Word channel = -reach; channel < lanes(out); channel++) {
+        Word newest = channel + reach;
+        int64_t value = 0;
+        if (newest < layer->channels) value = converted_input(layer, type, load(channel_start(source, newest) + from, type));
+        NEAR(values, newest) = value;
+        if (type == FP16) {
+            Float single = cast(SINGLE, (Float)value, WIDE_HALF);
+            NEAR(squares, newest) = multiply(SINGLE, single, single);
+        } else {
+            NEAR(squares, newest) = value * value;
+            square_sum += value * value - NEAR(squares, newest - layer->window);
+        }
+        if (channel < 0) continue;
+        value = NEAR(values, channel);
+        value = type == FP16 ? float_output(layer, (Float)value, squares, channel)
+                             : integer_output(layer, type, value, layer->window ? square_sum : value);
+        store(channel_start(out, channel) + to, type, value);
+    }
+}
+
+/* With no window, an int8 result depends on one byte alone. */
+static void translate_bytes(const Job *job, Share share) {
+    const Normalization *layer = &job->normalization;
+    const Cube source = job->source, out = job->out;
+    char results[256], beyond = (char)integer_output(layer, INT8, 0, 0);
+    for (int byte = 0; byte < 256; byte++) {
+        int64_t value = converted_input(layer, INT8, (int8_t)byte);
+        results[byte] = (char)integer_output(layer, INT8, value, value);
+    }
+    Word rows = out.surfaces * out.height;
+    for (Word row = share_start(share, rows); row < share_end(share, rows); row++) {
+        Word surface = row / out.height, y = row % out.height;
+        for (Word lane = 0; lane < out.atom; lane++) {
+            const char *from = AT(source.address) + surface * source.surface_stride + y * source.line_stride;
+            char *to = AT(out.address) + surface * out.surface_stride + y * out.line_stride + lane * out.lane_stride;
+            int real = surface * out.atom + lane < layer->channels;
+            from += lane * source.lane_stride;
+            for (Word x = 0; x < out.width; x++)
+                to[x * out.pixel_stride] = real ? results[(uint8_t)from[x * source.pixel_stride]] : beyond;
+        }
+    }
+}
+
+void normalize(const Job *job, Share share) {
+    if (job->source.type == INT8 && !job->normalization.window) {
+        translate_bytes(job, share);
+        return;
+    }
+    Word width = job->out.width, pixels = job->out.height * width;
+    for (Word pixel = share_start(share, pixels); pixel < share_end(share, pixels); pixel++)
+        normalize_pixel(job, pixel / width, pixel % width);
+}

@@ -1,0 +1,111 @@
+/* AVX-512 with VNNI. Weights lie as [up to 64 kernels at a time][four channels][kernel][4]. */
+#include "jobs.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define TARGET __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,avx512vnni,fma")))
+#define LANES 8
+typedef __m512d Doubles;
+
+#define vector_of _mm512_set1_pd
+#define vector_load _mm512_loadu_pd
+#define vector_fma _mm512_fmadd_pd
+#define vector_min _mm512_min_pd
+#define vector_max _mm512_max_pd
+
+TARGET INLINE Doubles vector_if_negative(Doubles test, Doubles then, Doubles otherwise) {
+    return _mm512_mask_blend_pd(_mm512_cmp_pd_mask(test, _mm512_setzero_pd(), _CMP_LT_OQ), otherwise, then);
+}
+
+TARGET INLINE Doubles vector_from_int32(const char *place) {
+    return _mm512_cvtepi32_pd(_mm256_loadu_si256((const void *)place));
+}
+
+TARGET INLINE Doubles vector_from_int16(const char *place) {
+    return _mm512_cvtepi64_pd(_mm512_cvtepi16_epi64(_mm_loadu_si128((const void *)place)));
+}
+
+TARGET INLINE Doubles vector_from_int8(const char *place) {
+    return _mm512_cvtepi64_pd(_mm512_cvtepi8_epi64(_mm_loadl_epi64((const void *)place)));
+}
+
+TARGET INLINE void vector_store_low_bytes(char *place, Doubles values) {
+    _mm_storel_epi64((void *)place, _mm512_cvtepi64_epi8(_mm512_castpd_si512(values)));
+}
+
+#include "half_pass.h"
+#include "vector_sdp.h"
+
+#define TILE_PIXELS 6
+#define TILE_VECTORS 4
+#define UNROLLED _Pragma("GCC unroll 6") for
+/* So many tiles share the prefetching of the next weights: faster, and memory could not keep up. */
+#define PREFETCHING_TILES 8
+
+/* With the intrinsic, GCC copies every sum to another register and back on each step. */
+TARGET INLINE __m512i add_products(__m512i sum, __m512i data, __m512i weights) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(data), "v"(weights));
+    return sum;
+}
+
+TARGET INLINE void multiply_tile(const Products *products, int tile, int first, const int pixels, const int vectors) {
+    const Convolution *layer = products->layer;
+    const __m512i *weights = (const __m512i *)products->weights;
+    const int32_t *initial = (const int32_t *)AT(layer->extra) + products->first_kernel;
+    const int prefetching = products->prefetch && tile < PREFETCHING_TILES;
+    const Word ahead_step = prefetching ? 4 * BLOCK_CHANNELS / PREFETCHING_TILES : 0;
+    Word ahead = (intptr_t)(prefetching ? products->prefetch : products->weights);
+    ahead += tile * ahead_step * layer->bytes_per_kernel / 4;
+
+    const char *windows[TILE_PIXELS];
+    __m512i sums[TILE_PIXELS][TILE_VECTORS];
+    UNROLLED(int p = 0; p < pixels; p++) {
+        windows[p] = products->input + products->windows[first + p];
+        UNROLLED(int v = 0; v < vectors; v++) sums[p][v] = _mm512_loadu_si512(initial + 16 * v);
+    }
+    for (Word row = 0; row < layer->tap_rows; row++)
+        for (Word column = 0; column < layer->tap_columns; column++) {
+            Word offset = row * layer->row_step + column * layer->column_step, end = offset + layer->depth;
+            for (; offset < end; offset += 4, weights += vectors, ahead += ahead_step) {
+                __m512i held[TILE_VECTORS];
+                __builtin_prefetch(AT(ahead), 0, 2);
+                UNROLLED(int v = 0; v < vectors; v++) held[v] = weights[v];
+                UNROLLED(int p = 0; p < pixels; p++) {
+                    __m512i data = _mm512_set1_epi32(load(windows[p] + offset, INT32));
+                    UNROLLED(int v = 0; v < vectors; v++) sums[p][v] = add_products(sums[p][v], data, held[v]);
+                }
+            }
+        }
+    UNROLLED(int p = 0; p < pixels; p++)
+        UNROLLED(int v = 0; v < vectors; v++) _mm512_store_si512(&products->sums[first + p][16 * v], sums[p][v]);
+}
+
+TARGET INLINE void multiply_tiles(const Products *products, const int vectors) {
+    int tiles = (int)ceil_div(products->pixels, TILE_PIXELS), least = products->pixels / tiles;
+    int longer = products->pixels % tiles;
+    for (int tile = 0, first = 0; tile < tiles; tile++) {
+        int pixels = least + (tile < longer);
+        switch (pixels) {
+        case 1: multiply_tile(products, tile, first, 1, vectors); break;
+        case 2: multiply_tile(products, tile, first, 2, vectors); break;
+        case 3: multiply_tile(products, tile, first, 3, vectors); break;
+        case 4: multiply_tile(products, tile, first, 4, vectors); break;
+        case 5: multiply_tile(products, tile, first, 5, vectors); break;
+        default: multiply_tile(products, tile, first, 6, vectors);
+        }
+        first += pixels;
+    }
+}
+
+TARGET static void multiply_int8(const Products *products) {
+    switch (products->kernels / 16) {
+    case 1: multiply_tiles(products, 1); break;
+    case 2: multiply_tiles(products, 2); break;
+    case 3: multiply_tiles(products, 3); break;
+    default: multiply_tiles(products, 4);
+    }
+}
+
+const Path avx512_vnni_path = {multiply_int8, finish_int8, multiply_fp16};
+#endif

@@ -1,0 +1,110 @@
+/* All of SDP, one element at a time. */
+#include "blocks.h"
+#include "numbers.h"
+
+#define HAS(operand) (sdp->operands[operand].kind != ABSENT)
+
+INLINE int64_t integer_alu(Word alu, int64_t a, int64_t b) {
+    return alu == SUM ? a + b : alu == MAXIMUM ? MAX(a, b) : alu == MINIMUM ? MIN(a, b) : a != b;
+}
+
+INLINE int64_t integer_stage(const Sdp *sdp, int stage, int64_t value, const int32_t *operands) {
+    const Unit *unit = &sdp->units[stage];
+    if (HAS(ALU_OPERAND(stage)))
+        value = integer_alu(unit->alu, value, shift_left(operands[ALU_OPERAND(stage)], unit->alu_shift));
+    if (unit->prelu && value >= 0)
+        value = (int32_t)value;
+    else
+        value = saturate(shift_right(value * operands[MUL_OPERAND(stage)], unit->shift), 32);
+    return unit->relu ? MAX(value, 0) : value;
+}
+
+INLINE int64_t integer_ew(const Sdp *sdp, int64_t value, const int32_t *operands) {
+    const Unit *unit = &sdp->units[EW];
+    if (HAS(MUL_OPERAND(EW)) && !(unit->prelu && value >= 0)) {
+        int64_t product = value * convert(operands[MUL_OPERAND(EW)], &unit->mul_converter, 32);
+        value = saturate(shift_right(product, unit->shift), 32);
+    }
+    if (HAS(ALU_OPERAND(EW))) {
+        int64_t operand = convert(operands[ALU_OPERAND(EW)], &unit->alu_converter, 32);
+        value = saturate(integer_alu(unit->alu, value, operand), 32);
+    }
+    return sdp->has_lut ? sdp_integer_lut(&sdp->lut, value) : value;
+}
+
+INLINE int compares(const Sdp *sdp) { return HAS(ALU_OPERAND(EW)) && sdp->units[EW].alu == EQUAL; }
+
+static int64_t integer_element(const Sdp *sdp, int64_t value, const int32_t *operands, Word out_type) {
+    for (int stage = BS; stage <= BN; stage++)
+        if (sdp->units[stage].present) value = integer_stage(sdp, stage, value, operands);
+    if (sdp->units[EW].present) value = integer_ew(sdp, value, operands);
+    if (compares(sdp)) return value;
+    if (out_type == FP16) return nearest(HALF, (double)convert(value, &sdp->converter, 17), 0);
+    return convert(value, &sdp->converter, out_type == INT8 ? 8 : 16);
+}
+
+static Float float_operand(const Sdp *sdp, int index, const int32_t *operands) {
+    if (index / 2 == EW && sdp->operands[index].kind == NUMBER) return (Float)operands[index];
+    return cast(SINGLE, flush_nan(HALF, (uint16_t)operands[index], sdp->nan_to_zero), HALF);
+}
+
+static Float float_alu(const Sdp *sdp, int unit, Float value, const int32_t *operands) {
+    if (!HAS(ALU_OPERAND(unit))) return value;
+    Float operand = float_operand(sdp, ALU_OPERAND(unit), operands);
+    Word alu = sdp->units[unit].alu;
+    if (alu == EQUAL) return value != operand;
+    return alu == SUM ? add(SINGLE, value, operand) : extreme(SINGLE, value, operand, alu == MAXIMUM);
+}
+
+static Float float_product(const Sdp *sdp, int unit, Float value, const int32_t *operands) {
+    if (!HAS(MUL_OPERAND(unit)) || (sdp->units[unit].prelu && !is_negative(SINGLE, value))) return value;
+    return multiply(SINGLE, value, float_operand(sdp, MUL_OPERAND(unit), operands));
+}
+
+static int64_t float_element(const Sdp *sdp, Float value, const int32_t *operands, Word out_type) {
+    value = flush_nan(SINGLE, value, sdp->nan_to_zero);
+    for (int stage = BS; stage <= BN; stage++) {
+        value = float_product(sdp, stage, float_alu(sdp, stage, value, operands), operands);
+        if (sdp->units[stage].relu && is_negative(SINGLE, value) && !is_nan(SINGLE, value)) value = 0;
+    }
+    value = float_alu(sdp, EW, float_product(sdp, EW, value, operands), operands);
+    if (sdp->has_lut) value = cast(SINGLE, sdp_float_lut(&sdp->lut, value), WIDE_HALF);
+    if (compares(sdp)) return value;
+    Float half = cast(HALF, value, SINGLE);
+    if (out_type == FP16) return half;
+    double real = value_of(HALF, half);
+    return is_nan(HALF, half) ? INT16_MIN : saturate((int64_t)(real + (real < 0 ? -0.5 : 0.5)), 16);
+}
+
+static void finish_any(const Block *block) {
+    const Sdp *sdp = block->sdp;
+    int varying[OPERANDS], varying_count = 0;
+    for (int index = 0; index < OPERANDS; index++)
+        if (sdp->operands[index].kind == PER_ELEMENT) varying[varying_count++] = index;
+    for (int channel = 0; channel < block->channels; channel++) {
+        int32_t operands[OPERANDS] = {0};
+        for (int index = 0; index < OPERANDS; index++)
+            if (sdp->units[index / 2].present) operands[index] = (int32_t)block->constants[index][channel];
+        for (int pixel = 0; pixel < block->pixels; pixel++) {
+            for (int which = 0; which < varying_count; which++) {
+                const Stream *stream = &block->streams[varying[which]];
+                operands[varying[which]] = load(stream->channels[channel] + stream->pixels[pixel], stream->type);
+            }
+            int64_t value = load(block->in.channels[channel] + block->in.pixels[pixel], block->in.type);
+            if (block->in.type == FP16) value = cast(SINGLE, (Float)value, HALF);
+            value = sdp->floating ? float_element(sdp, (Float)value, operands, block->out.type)
+                                  : integer_element(sdp, shift_right(value, block->truncate), operands, block->out.type);
+            store(block->out.channels[channel] + block->out.pixels[pixel], block->out.type, value);
+        }
+    }
+}
+
+Finish *finisher(const Job *job) {
+    const Sdp *sdp = &job->sdp;
+    int vectors = path_of(job)->finish_int8 && !sdp->floating && !sdp->units[EW].present;
+    vectors &= job->out.type == INT8 && runs_of_eight(&job->out);
+    vectors &= job->kind == CONVOLUTION || runs_of_eight(&job->source);
+    for (int index = 0; index < OPERANDS; index++)
+        vectors &= sdp->operands[index].kind != PER_ELEMENT || runs_of_eight(&sdp->operands[index].cube);
+    return vectors ? path_of(job)->finish_int8 : finish_any;
+}
