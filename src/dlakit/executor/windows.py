@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from dlakit.base.arrays import Array, ceil_div
 from dlakit.graph import ops
-from dlakit.graph.interpolation import interpolation_taps
+from dlakit.graph.interpolation import average_divisors, interpolation_taps
 
 # How many elements of patches are copied at a time. Depthwise convolution does so little with each that they must
 # stay in the cache; a full convolution gains more from wide matrix products.
@@ -88,8 +88,7 @@ def pool(op: ops.Pool, x: Array) -> Array:
     window = replace(op.window, pad_after=(after[0] + op.overhang[0], after[1] + op.overhang[1]))
     if op.kind == "max":
         return _fold_windows(np.maximum, x, window, float(np.finfo(np.float32).min))
-    divisors = np.outer(_counted(op, 0, x.shape[2]), _counted(op, 1, x.shape[3])).astype(np.float32)
-    return _fold_windows(np.add, x, window, 0.0) / np.maximum(divisors, 1)
+    return _fold_windows(np.add, x, window, 0.0) / average_divisors(op, x.shape[2:])
 
 
 def _fold_windows(combine: np.ufunc, x: Array, window: ops.Window, fill: float) -> Array:
@@ -100,16 +99,6 @@ def _fold_windows(combine: np.ufunc, x: Array, window: ops.Window, fill: float) 
     x = functools.reduce(combine, np.moveaxis(patches(x, down, fill)[:, :, :, 0], 2, 0))
     result: Array = functools.reduce(combine, np.moveaxis(patches(x, along)[:, :, 0], 2, 0))
     return result
-
-
-def _counted(op: ops.Pool, axis: int, size: int) -> Array:
-    """How many elements each window of an average counts along one axis."""
-    window = op.window
-    before, after = window.pad_before[axis], window.pad_after[axis]
-    starts = np.arange(window.positions(axis, size + op.overhang[axis])) * window.stride[axis] - before
-    taps = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
-    counts: Array = (taps < size + after if op.count_padding else (taps >= 0) & (taps < size)).sum(axis=1)
-    return counts
 
 
 def local_response(op: ops.Lrn, x: Array) -> Array:

@@ -1,8 +1,8 @@
-"""Resizing along one axis, as a weighted sum of gathered pixels."""
+"""The weights with which resizing and average pooling sum their pixels."""
 
 import numpy as np
 
-from dlakit.base.arrays import Array
+from dlakit.base.arrays import Array, Shape
 from dlakit.graph import ops
 
 
@@ -29,3 +29,15 @@ def _weight(op: ops.Resize, distance: Array) -> Array:
     a = op.cubic_coefficient
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     return np.where(distance <= 1, near, a * (distance - 1) * (distance - 2) ** 2)
+
+
+def average_divisors(op: ops.Pool, sizes: Shape) -> Array:
+    """For each output pixel, how many elements its window counts (at least 1), given the input's height and width."""
+    window, counts = op.window, []
+    for axis, size in enumerate(sizes):
+        starts = np.arange(window.positions(axis, size + op.overhang[axis])) * window.stride[axis]
+        taps = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis] - window.pad_before[axis]
+        counted = taps < size + window.pad_after[axis] if op.count_padding else (taps >= 0) & (taps < size)
+        counts.append(counted.sum(axis=1))
+    divisors: Array = np.maximum(np.outer(*counts), 1).astype(np.float32)
+    return divisors

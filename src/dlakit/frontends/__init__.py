@@ -1,0 +1,1 @@
+"""Caffe and ONNX files, read into the graph."""

@@ -1,0 +1,344 @@
+"""Caffe's inference layers, each as nodes of the graph."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from dlakit.base.arrays import Shape, ceil_div, shape_text
+from dlakit.base.caffe_schema import Message, enum_name
+from dlakit.frontends.emitter import CannotRun, Emitter, ceil_overhang, pair
+from dlakit.graph import ops
+from dlakit.graph.ops import ShapeError
+from dlakit.graph.parameters import Parameter
+
+
+@dataclass(frozen=True)
+class Site:
+    """One layer on its way into the graph."""
+
+    out: Emitter
+    layer: Message
+    bottoms: tuple[str, ...]
+    blob: Callable[[int, Shape], Parameter]
+    """Declares the layer's blob of that index."""
+
+    @property
+    def x(self) -> str:
+        self.expect_bottoms(1)
+        return self.bottoms[0]
+
+    @property
+    def shape(self) -> Shape:
+        return self.out.shapes[self.bottoms[0]]
+
+    def axis(self, axis: int) -> int:
+        return self.out.axis(axis, self.bottoms[0])
+
+    def expect_bottoms(self, *counts: int) -> None:
+        if len(self.bottoms) not in counts:
+            raise ShapeError(f"it takes {' or '.join(map(str, counts))} bottom(s), and has {len(self.bottoms)}")
+
+
+def _per_axis(settings: Message, field: str, stem: str, axes: int, default: int | None) -> list[int]:
+    """A size that is given once, once for each spatial axis, or as a height and a width."""
+    given = getattr(settings, field)
+    values = list(given) if not isinstance(given, int) else [given] if settings.HasField(field) else []
+    halves = [f"{stem}_h", f"{stem}_w"]
+    if stem and any(map(settings.HasField, halves)):
+        if values or axes != 2:
+            raise ShapeError(f"it takes either {field} or {' and '.join(halves)}, and those only for images")
+        return [getattr(settings, half) for half in halves]
+    if not values and default is not None:
+        values = [default]
+    if len(values) not in (1, axes):
+        raise ShapeError(f"it needs one {field}, or one for each of its {axes} spatial axes, and has {len(values)}")
+    return values if len(values) == axes else values * axes
+
+
+def _window(settings: Message, axes: int) -> ops.Window:
+    pad = pair(_per_axis(settings, "pad", "pad", axes, 0), 0)
+    dilation = _per_axis(settings, "dilation", "", axes, 1) if hasattr(settings, "dilation") else []
+    kernel = _per_axis(settings, "kernel_size", "kernel", axes, None)
+    stride = _per_axis(settings, "stride", "stride", axes, 1)
+    return ops.Window(pair(kernel, 1), pair(stride, 1), pair(dilation, 1), pad, pad)
+
+
+def _convolution(site: Site) -> list[str]:
+    settings, kind = site.layer.convolution_param, site.layer.type
+    if site.axis(settings.axis) != 1:
+        raise CannotRun(f"its channels are on axis {settings.axis}, and must be on axis 1")
+    channels, outputs, axes = site.shape[1], settings.num_output, len(site.shape) - 2
+    groups = channels if kind == "ConvolutionDepthwise" else settings.group
+
+    def apply(image: str) -> str:
+        window = _window(settings, axes)
+        if kind == "Im2col":
+            taps = math.prod(window.kernel)
+            picks = np.tile(np.eye(taps).reshape(taps, 1, *window.kernel), (channels, 1, 1, 1))
+            return site.out.add(ops.Conv(channels * taps, window, channels), image, weight=site.out.literal(picks))
+        op: ops.Op = (ops.ConvTranspose if kind == "Deconvolution" else ops.Conv)(outputs, window, groups)
+        op.output_shape(site.out.shapes[image])
+        first, second = (channels, outputs) if kind == "Deconvolution" else (outputs, channels)
+        weight = site.blob(0, (first, second // groups, *window.kernel))
+        return site.out.add(op, image, weight=weight, bias=site.blob(1, (outputs,)) if settings.bias_term else None)
+
+    return [site.out.as_image(bottom, apply) for bottom in site.bottoms]
+
+
+def _inner_product(site: Site) -> str:
+    settings = site.layer.inner_product_param
+    op = ops.Dense(settings.num_output, site.axis(settings.axis), settings.transpose)
+    shape = (op.features, math.prod(site.shape[op.axis :]))
+    weight = site.blob(0, shape[::-1] if op.transposed else shape)
+    return site.out.add(op, site.x, weight=weight, bias=site.blob(1, shape[:1]) if settings.bias_term else None)
+
+
+def _pool(site: Site, method: str, window: ops.Window, ceil: bool) -> str:
+    if len(site.shape) != 4:
+        raise ShapeError(f"it takes an N x C x H x W input, and has {shape_text(site.shape)}")
+    if any(pad >= kernel for pad, kernel in zip(window.pad_before, window.kernel, strict=True)):
+        raise ShapeError(f"its padding {window.pad_before} must be less than its kernel {window.kernel}")
+    # Without padding, Caffe keeps even a window that starts after the image.
+    overhang = ceil_overhang(window, site.shape[2:], drop_outside=any(window.pad_before)) if ceil else (0, 0)
+    op, add = ops.Pool("max" if method == "MAX" else "average", window, overhang), site.out.add
+    if method != "STOCHASTIC":
+        return add(op, site.x)
+    # Outside training, this is the average with each element weighted by itself.
+    squares = add(op, add(ops.Function("power", (2.0,)), site.x))
+    divisor = add(ops.Function("power", (1.0, 1.0, float(np.finfo(np.float32).tiny))), add(op, site.x))
+    return add(ops.Elementwise("div"), squares, divisor)
+
+
+def _pooling(site: Site) -> str:
+    settings = site.layer.pooling_param
+    method = enum_name(settings, "pool")
+    if not settings.global_pooling:
+        return _pool(site, method, _window(settings, 2), enum_name(settings, "round_mode") == "CEIL")
+    if method == "STOCHASTIC":
+        return _pool(site, method, ops.Window(pair(site.shape[2:], 1)), False)
+    return site.out.add(ops.Reduce("max" if method == "MAX" else "mean", (2, 3)), site.x)
+
+
+def _pyramid(site: Site) -> str:
+    settings, sizes = site.layer.spp_param, pair(site.shape[2:], 1)
+    if not 1 <= settings.pyramid_height <= min(sizes).bit_length() + 1:
+        raise ShapeError(f"its pyramid_height of {settings.pyramid_height} does not suit {shape_text(site.shape)}")
+    levels = []
+    for bins in (2**level for level in range(settings.pyramid_height)):
+        kernel = pair([ceil_div(size, bins) for size in sizes], 1)
+        pad = pair([ceil_div(-size % bins, 2) for size in sizes], 0)
+        levels.append(_pool(site, enum_name(settings, "pool"), ops.Window(kernel, kernel, (1, 1), pad, pad), True))
+    if len(levels) == 1:
+        return levels[0]
+    return site.out.add(ops.Concat(1), *[site.out.reshape(level, (site.shape[0], -1)) for level in levels])
+
+
+def _lrn(site: Site) -> str:
+    settings = site.layer.lrn_param
+    if settings.local_size % 2 == 0:
+        raise ShapeError(f"its local_size must be odd, and is {settings.local_size}")
+    across = enum_name(settings, "norm_region") == "ACROSS_CHANNELS"
+    # Within a channel, Caffe ignores k.
+    op = ops.Lrn(settings.local_size, settings.alpha, settings.beta, settings.k if across else 1.0, across)
+    return site.out.add(op, site.x)
+
+
+def _batch_norm(site: Site) -> str:
+    settings, channels = site.layer.batch_norm_param, (site.shape[site.axis(1)],)
+    mean, variance, count = site.blob(0, channels), site.blob(1, channels), site.blob(2, (1,))
+    if settings.HasField("use_global_stats") and not settings.use_global_stats:
+        return site.out.add(ops.Normalize((0, *range(2, len(site.shape))), settings.eps), site.x)
+    return site.out.add(ops.BatchNorm(settings.eps), site.x, mean=mean, variance=variance, count=count)
+
+
+def _scale_or_bias(site: Site) -> str:
+    site.expect_bottoms(1, 2)
+    scaling, out = site.layer.type == "Scale", site.out
+    settings = site.layer.scale_param if scaling else site.layer.bias_param
+    with_bias = scaling and settings.bias_term
+    if len(site.bottoms) == 1:
+        axis = site.axis(settings.axis) if settings.num_axes else 0
+        shape = site.shape[axis:] if settings.num_axes == -1 else site.shape[axis : axis + settings.num_axes]
+        if settings.num_axes not in (-1, len(shape)):
+            raise ShapeError(f"it covers {settings.num_axes} axes from axis {axis} of {shape_text(site.shape)}")
+        blobs = {"scale" if scaling else "bias": site.blob(0, shape)}
+        return out.add(ops.Scale(axis), site.x, **blobs, **({"bias": site.blob(1, shape)} if with_bias else {}))
+    shape = out.shapes[site.bottoms[1]]
+    axis = site.axis(settings.axis) if shape else 0
+    if site.shape[axis : axis + len(shape)] != shape:
+        raise ShapeError(f"{shape_text(shape)} does not line up with {shape_text(site.shape)} from axis {axis}")
+    operand = out.reshape(site.bottoms[1], shape + (1,) * (len(site.shape) - axis - len(shape)))
+    result = out.add(ops.Elementwise("mul" if scaling else "add"), site.bottoms[0], operand)
+    return out.add(ops.Scale(axis), result, bias=site.blob(0, shape)) if with_bias else result
+
+
+def _prelu(site: Site) -> str:
+    shape = () if site.layer.prelu_param.channel_shared else (site.shape[site.axis(1)],)
+    return site.out.add(ops.PRelu(), site.x, slope=site.blob(0, shape))
+
+
+def _eltwise(site: Site) -> str:
+    settings, shapes = site.layer.eltwise_param, [site.out.shapes[bottom] for bottom in site.bottoms]
+    kinds: dict[str, Literal["add", "mul", "max"]] = {"SUM": "add", "PROD": "mul", "MAX": "max"}
+    kind = kinds[enum_name(settings, "operation")]
+    if len(shapes) < 2 or len(set(shapes)) > 1:
+        raise ShapeError(f"it takes two or more bottoms of one shape, and has {', '.join(map(shape_text, shapes))}")
+    if len(settings.coeff) not in (0, len(shapes)) or (settings.coeff and kind == "mul"):
+        raise ShapeError(f"it has {len(settings.coeff)} coeff values, and a SUM takes one for each bottom")
+    weighted = kind == "add" and any(value != 1 for value in settings.coeff)
+    return site.out.add(ops.Elementwise(kind, tuple(settings.coeff) if weighted else ()), *site.bottoms)
+
+
+def _concat(site: Site) -> str:
+    settings = site.layer.concat_param
+    axis = site.axis(settings.concat_dim if settings.HasField("concat_dim") else settings.axis)
+    return site.out.add(ops.Concat(axis), *site.bottoms) if len(site.bottoms) > 1 else site.x
+
+
+def _slice(site: Site) -> list[str]:
+    settings, count = site.layer.slice_param, len(site.layer.top)
+    axis = site.axis(settings.slice_dim if settings.HasField("slice_dim") else settings.axis)
+    sizes = [stop - start for start, stop in itertools.pairwise((0, *settings.slice_point, site.shape[axis]))]
+    return site.out.split(site.x, axis, sizes if settings.slice_point else [site.shape[axis] // count] * count)
+
+
+def _crop(site: Site) -> str:
+    site.expect_bottoms(2)
+    settings, reference = site.layer.crop_param, site.out.shapes[site.bottoms[1]]
+    axes = range(site.axis(settings.axis), len(site.shape))
+    offsets = list(settings.offset) if len(settings.offset) > 1 else list(settings.offset or [0]) * len(axes)
+    if len(offsets) != len(axes) or len(reference) != len(site.shape):
+        raise ShapeError(f"it cannot crop {shape_text(site.shape)} to {shape_text(reference)} at {offsets}")
+    ranges = [(axis, range(offset, offset + reference[axis])) for axis, offset in zip(axes, offsets, strict=True)]
+    cuts = tuple((axis, taken) for axis, taken in ranges if taken != range(site.shape[axis]))
+    return site.out.add(ops.Slice(cuts), site.bottoms[0]) if cuts else site.bottoms[0]
+
+
+def _flatten(site: Site) -> str:
+    first, last = site.axis(site.layer.flatten_param.axis), site.axis(site.layer.flatten_param.end_axis)
+    return site.out.reshape(site.x, (*site.shape[:first], -1, *site.shape[last + 1 :]))
+
+
+def _reshape(site: Site) -> str:
+    settings, shape = site.layer.reshape_param, site.shape
+    first = settings.axis if settings.axis >= 0 else len(shape) + 1 + settings.axis
+    end = len(shape) if settings.num_axes == -1 else first + settings.num_axes
+    if not 0 <= first <= end <= len(shape):
+        raise ShapeError(f"it replaces {settings.num_axes} axes from axis {settings.axis} of {shape_text(shape)}")
+    sizes = [size or shape[site.axis(first + index)] for index, size in enumerate(settings.shape.dim)]
+    return site.out.reshape(site.x, (*shape[:first], *sizes, *shape[end:]))
+
+
+def _tile(site: Site) -> str:
+    settings = site.layer.tile_param
+    if settings.tiles < 1:
+        raise ShapeError(f"its tiles must be at least 1, and is {settings.tiles}")
+    return site.out.add(ops.Concat(site.axis(settings.axis)), *[site.x] * settings.tiles)
+
+
+def _reduction(site: Site) -> str:
+    settings, add = site.layer.reduction_param, site.out.add
+    operation = enum_name(settings, "operation")
+    first = {"ASUM": ops.Function("abs"), "SUMSQ": ops.Function("power", (2.0,))}.get(operation)
+    axes = tuple(range(site.axis(settings.axis), len(site.shape)))
+    result = add(
+        ops.Reduce("mean" if operation == "MEAN" else "sum", axes, False), add(first, site.x) if first else site.x
+    )
+    return result if settings.coeff == 1 else add(ops.Function("power", (1.0, settings.coeff)), result)
+
+
+def _mvn(site: Site) -> str:
+    settings, add = site.layer.mvn_param, site.out.add
+    mean = ops.Reduce("mean", tuple(range(1 if settings.across_channels else 2, len(site.shape))))
+    centred = add(ops.Elementwise("sub"), site.x, add(mean, site.x))
+    if not settings.normalize_variance:
+        return centred
+    # Caffe adds eps after the root, so this is not Normalize.
+    deviation = add(ops.Function("sqrt"), add(mean, add(ops.Function("power", (2.0,)), centred)))
+    return add(ops.Elementwise("div"), centred, add(ops.Function("power", (1.0, 1.0, settings.eps)), deviation))
+
+
+def _argmax(site: Site) -> str:
+    settings, out = site.layer.argmax_param, site.out
+    if settings.HasField("axis"):
+        return out.add(ops.TopK(site.axis(settings.axis), settings.top_k, settings.out_max_val, True), site.x)
+    flat = out.reshape(site.x, (site.shape[0], 1, -1))
+    parts = [out.add(ops.TopK(2, settings.top_k, values, True), flat) for values in (False, True)]
+    result = out.add(ops.Concat(1), *parts) if settings.out_max_val else parts[0]
+    return out.reshape(result, out.shapes[result] + (1,) * (len(site.shape) - 3))
+
+
+def _embed(site: Site) -> str:
+    settings, add = site.layer.embed_param, site.out.add
+    features = settings.num_output
+    result = add(ops.Lookup(features), site.x, table=site.blob(0, (settings.input_dim, features)))
+    return add(ops.Scale(len(site.shape)), result, bias=site.blob(1, (features,))) if settings.bias_term else result
+
+
+def _log_of_base(settings: Message) -> float:
+    if settings.base != -1 and (settings.base <= 0 or settings.base == 1):
+        raise ShapeError(f"its base must be positive and not 1, or -1 for e, and is {settings.base:g}")
+    return 1.0 if settings.base == -1 else math.log(settings.base)
+
+
+def _clip(settings: Message) -> ops.Op:
+    if not (settings.HasField("min") and settings.HasField("max")):
+        raise ShapeError("it needs both min and max in its clip_param")
+    return ops.Clip(settings.min, settings.max)
+
+
+def _function(name: str, *arguments: float) -> ops.Op:
+    return ops.Function(name, arguments)
+
+
+def _one_node(make: Callable[[Any], ops.Op], settings: str = "") -> Callable[[Site], str]:
+    return lambda site: site.out.add(make(getattr(site.layer, f"{settings}_param", None)), site.x)
+
+
+LAYERS: dict[str, Callable[[Site], str | Sequence[str]]] = {
+    "AbsVal": _one_node(lambda _: _function("abs")),
+    "ArgMax": _argmax,
+    "BNLL": _one_node(lambda _: _function("softplus")),
+    "BatchNorm": _batch_norm,
+    "Bias": _scale_or_bias,
+    "Clip": _one_node(_clip, "clip"),
+    "Concat": _concat,
+    "Convolution": _convolution,
+    "Crop": _crop,
+    "Deconvolution": _convolution,
+    "Dropout": lambda site: site.x,
+    "ELU": _one_node(lambda p: _function("elu", p.alpha), "elu"),
+    "Eltwise": _eltwise,
+    "Embed": _embed,
+    "Exp": _one_node(lambda p: _function("exp", p.scale * _log_of_base(p), p.shift * _log_of_base(p)), "exp"),
+    "Flatten": _flatten,
+    "Im2col": _convolution,
+    "InnerProduct": _inner_product,
+    "LRN": _lrn,
+    "Log": _one_node(lambda p: _function("log", p.scale, p.shift, 1 / _log_of_base(p)), "log"),
+    "MVN": _mvn,
+    "PReLU": _prelu,
+    "Pooling": _pooling,
+    "Power": _one_node(lambda p: _function("power", p.power, p.scale, p.shift), "power"),
+    "ReLU": _one_node(lambda p: ops.Relu(p.negative_slope), "relu"),
+    "Reduction": _reduction,
+    "Reshape": _reshape,
+    "SPP": _pyramid,
+    "Scale": _scale_or_bias,
+    "Sigmoid": _one_node(lambda _: _function("sigmoid")),
+    "Slice": _slice,
+    "Softmax": lambda site: site.out.add(ops.Softmax(site.axis(site.layer.softmax_param.axis)), site.x),
+    "Split": lambda site: [site.x] * len(site.layer.top),
+    "Swish": _one_node(lambda p: _function("silu", p.beta), "swish"),
+    "TanH": _one_node(lambda _: _function("tanh")),
+    "Threshold": _one_node(lambda p: _function("threshold", p.threshold), "threshold"),
+    "Tile": _tile,
+    # Forks added these for MobileNets. They need no fields of their own.
+    "ConvolutionDepthwise": _convolution,
+    "DepthwiseConvolution": _convolution,
+    "ReLU6": _one_node(lambda _: ops.Clip(0.0, 6.0)),
+}

@@ -1,0 +1,185 @@
+"""From a Caffe net to the graph that runs it for inference."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from google.protobuf.message import DecodeError
+
+from dlakit.base.caffe_schema import Message, message_class
+from dlakit.base.errors import ModelError, UnsupportedError
+from dlakit.base.files import PathLike
+from dlakit.base.notices import notice
+from dlakit.frontends.caffe.blobs import Blobs
+from dlakit.frontends.caffe.caffemodel import blob_array, read_weights
+from dlakit.frontends.caffe.layers import LAYERS, Site
+from dlakit.frontends.caffe.prototxt import Definition, is_included, read_definition
+from dlakit.frontends.emitter import Emitter, pruned
+from dlakit.frontends.inputs import Declared, InputShapes, resolve_inputs
+from dlakit.graph.batch import single_row
+from dlakit.graph.core import Graph, Layer
+from dlakit.graph.ops import ShapeError
+from dlakit.graph.parameters import Store
+
+_SOURCES = {"Input", "Data", "DummyData", "HDF5Data", "ImageData", "MemoryData", "WindowData"}
+_SINKS = {"Silence", "HDF5Output"}
+# Layers that only score a net, with how many of their first bottoms are its predictions.
+_SCORES = {
+    "Accuracy": 1, "ContrastiveLoss": 2, "EuclideanLoss": 1, "HingeLoss": 1, "InfogainLoss": 1,
+    "MultinomialLogisticLoss": 1, "SigmoidCrossEntropyLoss": 1, "SoftmaxWithLoss": 1,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A layer, with each of its blobs replaced by the tensor that holds that version of it."""
+
+    layer: Message
+    bottoms: tuple[str, ...]
+    tops: tuple[str, ...]
+
+
+def read_caffe(
+    path: PathLike, weights: PathLike | None = None, input_shapes: InputShapes | None = None
+) -> tuple[Graph, Store | None]:
+    """The graph of one row, and its weights if they are all there."""
+    definition = read_definition(path)
+    graph, blobs = build_graph(definition, input_shapes)
+    try:
+        values = {layer.name: list(map(blob_array, layer.blobs)) for layer, _ in definition.layers if layer.blobs}
+    except DecodeError as error:
+        raise ModelError(f"{error}. Correct it.") from None
+    store = None
+    if weights is not None:
+        store = blobs.bind(values | read_weights(weights), weights)
+    elif all(layer.name in values for layer in blobs.by_layer):
+        store = blobs.bind(values, path)
+    return single_row(graph, store), store
+
+
+def build_graph(definition: Definition, input_shapes: InputShapes | None = None) -> tuple[Graph, Blobs]:
+    """The net's TEST phase, with the batch that the file declares."""
+    steps = _versioned(_supported_layers(definition))
+    outputs = _outputs(steps)
+    needed = set(outputs)
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.tops):
+            needed.update(step.bottoms)
+    out, blobs = Emitter(top for step in steps for top in step.tops), Blobs()
+    for name, shape in resolve_inputs(_declared_inputs(steps, needed, input_shapes), input_shapes).items():
+        out.builder.add_input(name, shape)
+    for step in steps:
+        if step.layer.type in LAYERS and not needed.isdisjoint(step.tops):
+            with out.layer(Layer(step.layer.name or step.tops[0], step.layer.type)):
+                _convert(step, out, blobs)
+    if left_out := [step.layer.name for step in steps if step.layer.type in _SCORES]:
+        notice(f"This net is for training: dlakit leaves out {', '.join(left_out)}, and gives {', '.join(outputs)}.")
+    for step in steps:
+        if step.layer.type in _SOURCES and step.layer.HasField("transform_param"):
+            notice(f"The transform_param of {step.layer.name} is not applied. Give it as the preprocessing.")
+    return pruned(out.builder.finish(outputs)), blobs
+
+
+def _convert(step: _Step, out: Emitter, blobs: Blobs) -> None:
+    if not step.bottoms:
+        raise ShapeError("it has no bottom")
+    result = LAYERS[step.layer.type](Site(out, step.layer, step.bottoms, partial(blobs.declare, step.layer)))
+    results = [result] if isinstance(result, str) else result
+    if len(results) != len(step.tops):
+        raise ShapeError(f"it gives {len(results)} top(s), and names {len(step.tops)}")
+    for tensor, top in zip(results, step.tops, strict=True):
+        out.publish(tensor, top)
+
+
+def _supported_layers(definition: Definition) -> list[Message]:
+    state = message_class("NetState")(level=definition.state.level, stage=definition.state.stage)
+    layers = [(layer, line) for layer, line in definition.layers if is_included(layer, state)]
+    known = {*LAYERS, *_SOURCES, *_SINKS, *_SCORES}
+    if unknown := [(layer, line) for layer, line in layers if layer.type not in known]:
+        spelt = {kind.replace("_", "").lower(): kind for kind in known}
+        lines = [
+            f"  line {line}: {layer.name} ({layer.type or 'no type'})"
+            + (f", which Caffe spells {kind}" if (kind := spelt.get(layer.type.replace("_", "").lower())) else "")
+            for layer, line in unknown
+        ]
+        raise UnsupportedError(
+            "\n".join(
+                [
+                    f"{len(unknown)} layer(s) are of unsupported types:",
+                    *lines,
+                    "Replace them, or end the prototxt before them and do their work on the host.",
+                ]
+            )
+        )
+    if definition.unknown_field:
+        raise definition.unknown_field
+    for layer, line in layers:
+        if layer.type in LAYERS and not layer.top:
+            raise ModelError(f"{layer.name} ({layer.type}), on line {line}, has no top. Name its output.")
+    return [layer for layer, _ in layers]
+
+
+def _versioned(layers: Sequence[Message]) -> list[_Step]:
+    """An input, or else a blob's last version, keeps the blob's name. Any other version is `blob@layer`."""
+    last = {top: layer for layer in layers for top in layer.top}
+    keeper = last | {top: layer for layer in layers if layer.type in _SOURCES for top in layer.top}
+    current: dict[str, str] = {}
+    repeats: dict[str, int] = defaultdict(int, dict.fromkeys(last, 1))
+    steps = []
+    for layer in layers:
+        for bottom in layer.bottom:
+            if bottom not in current:
+                raise ModelError(
+                    f"{layer.name} ({layer.type}) reads {bottom!r}, which no earlier layer of the TEST phase writes. "
+                    "Check the name, or declare it as an input."
+                )
+        bottoms = tuple(current[bottom] for bottom in layer.bottom)
+        for top in layer.top:
+            if top in current and top not in layer.bottom:
+                raise ModelError(
+                    f"{layer.name} ({layer.type}) writes {top!r} a second time. Only an in-place layer may: rename it."
+                )
+            name = f"{top}@{layer.name}"
+            repeats[name] += 1
+            current[top] = top if keeper[top] is layer else name if repeats[name] == 1 else f"{name}@{repeats[name]}"
+        steps.append(_Step(layer, bottoms, tuple(current[top] for top in layer.top)))
+    return steps
+
+
+def _outputs(steps: Sequence[_Step]) -> list[str]:
+    """What no layer reads, and the predictions that losses score."""
+    read = {bottom for step in steps for bottom in step.bottoms}
+    scored = {bottom for step in steps for bottom in step.bottoms[: _SCORES.get(step.layer.type, 0)]}
+    computed = [top for step in steps if step.layer.type in LAYERS for top in step.tops]
+    outputs = [top for top in computed if top not in read or top in scored]
+    if not outputs:
+        raise ModelError("no layer of its TEST phase computes an output. Give the net's deploy prototxt.")
+    return outputs
+
+
+def _declared_inputs(steps: Sequence[_Step], needed: set[str], given: InputShapes | None) -> dict[str, Declared]:
+    declared: dict[str, Declared] = {}
+    for layer in (step.layer for step in steps if step.layer.type in _SOURCES):
+        shapes = _source_shapes(layer)
+        if len(shapes) not in (0, 1, len(layer.top)):
+            raise ModelError(f"{layer.name} has {len(shapes)} shapes for {len(layer.top)} tops. Give one for each.")
+        for index, top in enumerate(layer.top):
+            if top not in needed:
+                continue
+            if not shapes and layer.type != "Input" and top not in (given or ()):
+                raise ModelError(
+                    f"{top!r} comes from the {layer.type} layer {layer.name}, so this net is for training and does not "
+                    f"say its shape. Give the deploy prototxt, or the shape: --input-shape {top}:1xCxHxW, "
+                    f"or input_shapes={{{top!r}: (1, C, H, W)}}."
+                )
+            declared[top] = [size if size > 0 else "?" for size in shapes[index % len(shapes)]] if shapes else None
+    return declared
+
+
+def _source_shapes(layer: Message) -> list[Sequence[int]]:
+    memory, dummy = layer.memory_data_param, layer.dummy_data_param
+    if layer.type == "MemoryData":
+        return [(memory.batch_size, memory.channels, memory.height, memory.width), (memory.batch_size,)]
+    old_style: list[Sequence[int]] = list(zip(dummy.num, dummy.channels, dummy.height, dummy.width, strict=False))
+    return old_style or [shape.dim for shape in layer.input_param.shape or dummy.shape]

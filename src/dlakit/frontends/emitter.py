@@ -1,0 +1,126 @@
+"""What both front ends need to turn one layer of a source model into nodes."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from dlakit.base.arrays import Array, Shape, ceil_div, shape_text
+from dlakit.base.errors import ModelError, UnsupportedError
+from dlakit.graph import ops
+from dlakit.graph.core import Graph, GraphBuilder, Layer, Node
+from dlakit.graph.ops import ShapeError
+from dlakit.graph.parameters import Parameter, literal
+
+
+class CannotRun(UnsupportedError):
+    """A layer uses a form that has no operator. The emitter adds the layer's name."""
+
+
+class Emitter:
+    """Adds nodes for the current layer. Tensors get names of their own until `publish` gives them the source's."""
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.builder = GraphBuilder()
+        self.shapes = self.builder.shapes
+        self._taken = set(reserved)
+        self._layer = Layer("", "")
+        self._unread: dict[str, int] = {}
+
+    @contextmanager
+    def layer(self, layer: Layer) -> Iterator[None]:
+        self._layer, self._unread = layer, {}
+        try:
+            yield
+        except ShapeError as error:
+            raise ModelError(f"{layer}: {error}. Correct the layer, or the size of the input.") from None
+        except CannotRun as error:
+            raise UnsupportedError(f"{layer} is not supported: {error}. Replace it in the source model.") from None
+
+    def fresh_name(self, stem: str) -> str:
+        name = next(name for n in itertools.count(1) if (name := f"{stem}#{n}") not in self._taken)
+        self._taken.add(name)
+        return name
+
+    def add(self, op: ops.Op, *inputs: str, **parameters: Parameter | None) -> str:
+        given = {role: parameter for role, parameter in parameters.items() if parameter is not None}
+        output = self.builder.add(Node(self._layer, op, inputs, self.fresh_name(self._layer.name), given))
+        for name in inputs:
+            self._unread.pop(name, None)
+        self._unread[output] = len(self.builder.nodes) - 1
+        return output
+
+    def publish(self, tensor: str, name: str) -> None:
+        """Make `tensor` known by `name`."""
+        if name in self.shapes:
+            raise ModelError(f"{self._layer} writes {name!r} a second time. Give each tensor its own name.")
+        if tensor not in self._unread:
+            tensor = self.add(ops.Identity(), tensor)
+        index = self._unread.pop(tensor)
+        self.builder.nodes[index] = replace(self.builder.nodes[index], output=name)
+        self.shapes[name] = self.shapes.pop(tensor)
+
+    def literal(self, value: Array | float) -> Parameter:
+        return literal(self.fresh_name(f"{self._layer.name}/literal"), np.asarray(value, np.float32))
+
+    def constant(self, value: Array | float) -> str:
+        return self.add(ops.Constant(np.shape(value)), value=self.literal(value))
+
+    def reshape(self, tensor: str, shape: Sequence[int]) -> str:
+        """Reshape, with the first size left free so that any number of rows fits."""
+        whole = ops.Reshape(tuple(shape)).output_shape(self.shapes[tensor])
+        if whole == self.shapes[tensor]:
+            return tensor
+        return self.add(ops.Reshape((-1, *whole[1:]) if whole else ()), tensor)
+
+    def axis(self, axis: int, tensor: str) -> int:
+        """An axis of `tensor` that may count from the end, counted from the start."""
+        shape = self.shapes[tensor]
+        if not -len(shape) <= axis < len(shape):
+            raise ShapeError(f"it works on axis {axis}, and its input is {shape_text(shape)}")
+        return axis % len(shape)
+
+    def as_image(self, tensor: str, apply: Callable[[str], str]) -> str:
+        """Apply an operator for images; N x C x L goes through it as an image one pixel high."""
+        shape = self.shapes[tensor]
+        if len(shape) == 4:
+            return apply(tensor)
+        if len(shape) < 3:
+            raise ShapeError(f"it takes an N x C x H x W input, and has {shape_text(shape)}")
+        if len(shape) > 4:
+            raise CannotRun(f"it takes one or two spatial axes, and its input is {shape_text(shape)}")
+        result = apply(self.reshape(tensor, (*shape[:2], 1, shape[2])))
+        return self.reshape(result, (*self.shapes[result][:2], -1))
+
+    def split(self, tensor: str, axis: int, sizes: Sequence[int]) -> list[str]:
+        if sum(sizes) != self.shapes[tensor][axis] or min(sizes) < 1:
+            raise ShapeError(f"it cannot cut axis {axis} of {shape_text(self.shapes[tensor])} into {list(sizes)}")
+        bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [self.add(ops.Slice(((axis, range(*bound)),)), tensor) for bound in bounds]
+
+
+def pair(values: Sequence[int], missing: int) -> ops.Pair:
+    """(height, width) from the values for one or two spatial axes."""
+    height, width = (missing, missing, *values)[-2:]
+    return int(height), int(width)
+
+
+def ceil_overhang(window: ops.Window, sizes: Shape, *, drop_outside: bool = True) -> ops.Pair:
+    """How far ceil mode takes pooling past the padding. A window that starts after the image is usually dropped."""
+    overhangs = []
+    for axis, size in enumerate(sizes):
+        stride, before = window.stride[axis], window.pad_before[axis]
+        room = size + before + window.pad_after[axis] - window.extent(axis)
+        last = max(ceil_div(room, stride), 0) * stride
+        outside = drop_outside and last >= size + before
+        overhangs.append(0 if outside or room <= -stride else last - room)
+    return pair(overhangs, 0)
+
+
+def pruned(graph: Graph) -> Graph:
+    """Without the nodes that no output needs. Every input stays, since callers will still supply it."""
+    part = graph.between((), graph.outputs)
+    shapes = {name: graph.shapes[name] for name in graph.inputs} | dict(part.shapes)
+    return replace(part, inputs=graph.inputs, shapes=shapes)

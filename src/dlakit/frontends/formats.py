@@ -1,0 +1,47 @@
+"""Knows a file by its content, and says what it is when it is no model."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+from dlakit.base.errors import FileError
+from dlakit.base.files import PathLike
+
+Format = Literal["onnx", "prototxt", "caffemodel"]
+
+_EXPORT = "Export the model to ONNX."
+_OTHER_FILES = (
+    (rb"\s*\Z", "is empty. Copy or download it again."),
+    (rb"version https://git-lfs", "is a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`."),
+    (rb"(?i)\s*<(!doctype|html|head|\?xml|!--)", "is an HTML or XML page, not a model. Download the raw file."),
+    (rb"\xff\xfe|\xfe\xff", "is UTF-16 text. Save it as UTF-8."),
+    (rb"PK\x03\x04", f"is a zip archive, such as a PyTorch or Keras checkpoint. {_EXPORT}"),
+    (rb"\x80[\x02-\x05]", f"is a Python pickle, such as a PyTorch checkpoint. {_EXPORT}"),
+    (rb"\x89HDF", f"is an HDF5 file. {_EXPORT} Caffe's weights must be in its binary format."),
+    (rb"(?s)....TFL3", f"is a TensorFlow Lite model. {_EXPORT}"),
+    (rb"\x1f\x8b", "is compressed with gzip. Unpack it first."),
+    (rb"(?s)....NVDA|\x7fELF", "is a compiled program, not a source model. Give the ONNX or Caffe file."),
+    (rb"\x89PNG|\xff\xd8\xff|P[2356]\s", "is an image, not a model. Check the order of the arguments."),
+)
+
+
+def file_format(path: PathLike) -> Format:
+    try:
+        with Path(path).open("rb") as file:
+            head = file.read(4096).removeprefix(b"\xef\xbb\xbf")
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+    for pattern, verdict in _OTHER_FILES:
+        if re.match(pattern, head):
+            raise FileError(f"{path} {verdict}")
+    if not re.search(rb"[\x00-\x08\x0e-\x19]", head):
+        return "prototxt"
+    # Protobuf writes fields in order: ONNX starts with its version, and Caffe with a name, an input or a layer.
+    if head.startswith(b"\x08"):
+        return "onnx"
+    if head.startswith((b"\x0a", b"\x12", b"\x1a", b"\x28", b"\x32", b"\xa2\x06")):
+        return "caffemodel"
+    raise FileError(
+        f"{path} is not an ONNX model, a Caffe prototxt or a caffemodel: it starts with {head[:8].hex(' ')}. "
+        "Check that it is the right file."
+    )

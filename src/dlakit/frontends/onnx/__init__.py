@@ -1,0 +1,6 @@
+"""ONNX files, to the graph and back."""
+
+from dlakit.frontends.onnx.reader import read_onnx, read_onnx_bytes
+from dlakit.frontends.onnx.writer import write_onnx
+
+__all__ = ["read_onnx", "read_onnx_bytes", "write_onnx"]

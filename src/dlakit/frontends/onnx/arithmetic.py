@@ -1,0 +1,213 @@
+"""ONNX's activations, element-wise arithmetic, products, reductions and normalisations."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import onnx
+
+from dlakit.base.arrays import Shape, shape_text
+from dlakit.frontends.emitter import CannotRun
+from dlakit.frontends.onnx.names import COMPARISONS, ELEMENTWISE, FUNCTIONS, REDUCTIONS
+from dlakit.frontends.onnx.site import Converter, Site
+from dlakit.graph import ops
+from dlakit.graph.ops import ShapeError
+from dlakit.graph.parameters import Parameter
+
+_SQUARE = ops.Function("power", (2.0,))
+# Reductions that are a sum with a function before it, after it, or both.
+_AROUND_SUM = {
+    "ReduceL1": (ops.Function("abs"), None),
+    "ReduceL2": (_SQUARE, ops.Function("sqrt")),
+    "ReduceLogSum": (None, ops.Function("log")),
+    "ReduceSumSquare": (_SQUARE, None),
+}
+
+
+def _one_node(make: Callable[[Site], ops.Op]) -> Converter:
+    return lambda site: site.out.add(make(site), *site.tensors())
+
+
+def _function(site: Site) -> ops.Op:
+    name, defaults = FUNCTIONS[site.node.op_type]
+    return ops.Function(name, tuple(site.get(attribute, default) for attribute, default in defaults.items()))
+
+
+def _clip(site: Site) -> str:
+    low, high = float(site.number(1, "min", -math.inf)), float(site.number(2, "max", math.inf))
+    return site.out.add(ops.Relu() if (low, high) == (0, math.inf) else ops.Clip(low, high), site.x)
+
+
+def _elementwise(site: Site) -> str:
+    kind = ELEMENTWISE[site.node.op_type]
+    if kind == "pow" and site.is_constant(1) and site.value(1).size == 1 and site.value(1).ndim <= len(site.shape):
+        return site.out.add(ops.Function("power", (float(site.value(1).item()),)), site.x)
+    result = site.out.add(ops.Elementwise(kind), *site.tensors())
+    whole = kind == "div" and site.node.output[0] in site.scope.integers
+    return site.out.add(ops.Function("trunc"), result) if whole else result
+
+
+def _cast(site: Site) -> str:
+    like = site.node.op_type == "CastLike"
+    if site.get("to") == onnx.TensorProto.BOOL:
+        return site.out.add(ops.Function("threshold"), site.out.add(ops.Function("abs"), site.x))
+    if site.get("to") == onnx.TensorProto.STRING or (like and site.node.input[1] in site.scope.integers):
+        raise CannotRun("it casts to a type that is not a float")
+    cuts = site.node.output[0] in site.scope.integers and site.node.input[0] not in site.scope.integers
+    return site.out.add(ops.Function("trunc"), site.x) if cuts else site.x
+
+
+def _prelu(site: Site) -> str:
+    out, rank = site.out, len(site.shape)
+    shape = (1,) * (rank - len(site.shape_of(1))) + site.shape_of(1)
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    if site.is_constant(1) and axes in ([], [1]):
+        return out.add(ops.PRelu(), site.x, slope=site.parameter(1, (site.shape[1] if axes else 1,)))
+    if site.is_constant(1) and axes == [rank - 1] and rank > 2:
+        moved = out.add(ops.Transpose((0, rank - 1, *range(1, rank - 1))), site.x)
+        moved = out.add(ops.PRelu(), moved, slope=site.parameter(1, site.shape[-1:]))
+        return out.add(ops.Transpose((0, *range(2, rank), 1)), moved)
+    negative = out.add(ops.Elementwise("mul"), out.add(ops.Clip(high=0.0), site.x), site.tensor(1))
+    return out.add(ops.Elementwise("add"), out.add(ops.Relu(), site.x), negative)
+
+
+def _times(site: Site, parameter: Parameter, factor: float, shape: Shape) -> Parameter:
+    if factor == 1 and shape == parameter.shape:
+        return parameter
+    return site.derived(parameter, shape, lambda value: np.broadcast_to(value * factor, (1, *shape)))
+
+
+def _dense(site: Site, x: str, transposed: bool, factor: float = 1.0, bias: Parameter | None = None) -> str:
+    shape, stored = site.out.shapes[x], site.shape_of(1)
+    inputs, features = stored if transposed else stored[::-1]
+    if shape[-1] != inputs:
+        raise ShapeError(f"its weights take {inputs} values, and its input is {shape_text(shape)}")
+    weight = _times(site, site.parameter(1), factor, stored)
+    return site.out.add(ops.Dense(features, len(shape) - 1, transposed), x, weight=weight, bias=bias)
+
+
+def _gemm(site: Site) -> str:
+    out, alpha, beta = site.out, site.get("alpha", 1.0), site.get("beta", 1.0)
+    left = out.add(ops.Transpose((1, 0)), site.x) if site.get("transA") else site.x
+    if site.is_constant(1):
+        features = site.shape_of(1)[0 if site.get("transB") else 1]
+        if site.has(2) and site.is_constant(2) and site.shape_of(2) in ((), (1,), (features,), (1, features)):
+            return _dense(site, left, not site.get("transB"), alpha, _times(site, site.parameter(2), beta, (features,)))
+        product, alpha = _dense(site, left, not site.get("transB"), alpha), 1.0
+    else:
+        right = out.add(ops.Transpose((1, 0)), site.tensor(1)) if site.get("transB") else site.tensor(1)
+        product = out.add(ops.MatMul(), left, right)
+    if site.has(2):
+        return out.add(ops.Elementwise("add", () if alpha == beta == 1 else (alpha, beta)), product, site.tensor(2))
+    return product if alpha == 1 else out.add(ops.Function("power", (1.0, alpha)), product)
+
+
+def _matmul(site: Site) -> str:
+    out, left, right = site.out, site.shape, site.shape_of(1)
+    if site.is_constant(1) and len(right) == 2:
+        return _dense(site, site.x, True)
+    # A vector stands for a matrix of one line or one column, which the result then loses.
+    first = out.reshape(site.x, left if len(left) > 1 else (1, *left))
+    product = out.add(ops.MatMul(), first, out.reshape(site.tensor(1), right if len(right) > 1 else (*right, 1)))
+    return out.reshape(product, out.shapes[product][:-2] + left[-2:-1] + right[1:][-1:])
+
+
+def _softmax(site: Site) -> str:
+    make, shape = ops.Softmax if site.node.op_type == "Softmax" else ops.LogSoftmax, site.shape
+    axis = site.axis(site.get("axis", -1 if site.scope.opset >= 13 else 1))
+    # Before opset 13 it spans every axis from `axis` on.
+    spanned = [own for own in range(axis, len(shape)) if shape[own] > 1] if site.scope.opset < 13 else []
+    if len(spanned) < 2:
+        return site.out.add(make(spanned[0] if spanned else axis), site.x)
+    return site.out.reshape(site.out.add(make(axis), site.out.reshape(site.x, (*shape[:axis], -1))), shape)
+
+
+def _reduce(site: Site) -> str:
+    axes = site.numbers(1, "axes") or ([] if site.get("noop_with_empty_axes") else range(len(site.shape)))
+    kind, add = REDUCTIONS.get(site.node.op_type, "sum"), site.out.add
+    before, after = _AROUND_SUM.get(site.node.op_type, (None, None))
+    result = add(before, site.x) if before else site.x
+    if axes:
+        result = add(ops.Reduce(kind, tuple(sorted(set(map(site.axis, axes)))), bool(site.get("keepdims", 1))), result)
+    return add(after, result) if after else result
+
+
+def _arg_extreme(site: Site) -> str:
+    axis, out = site.axis(site.get("axis", 0)), site.out
+    x = site.x if site.node.op_type == "ArgMax" else out.add(ops.Function("neg"), site.x)
+    indices = out.add(ops.TopK(axis, ties_to_last=bool(site.get("select_last_index"))), x)
+    return indices if site.get("keepdims", 1) else out.reshape(indices, site.shape[:axis] + site.shape[axis + 1 :])
+
+
+def _top_k(site: Site) -> list[str]:
+    axis, count, add = site.axis(site.get("axis", -1)), site.number(1, "k", 0), site.out.add
+    largest = site.get("largest", 1)
+    x = site.x if largest else add(ops.Function("neg"), site.x)
+    values = add(ops.TopK(axis, count, values=True), x)
+    return [values if largest else add(ops.Function("neg"), values), add(ops.TopK(axis, count), x)]
+
+
+def _batch_norm(site: Site) -> str:
+    if site.get("training_mode"):
+        raise CannotRun("it was exported in training mode")
+    channels = (site.shape[site.axis(1)],)
+    roles = {
+        role: site.parameter(index, channels) for index, role in enumerate(("scale", "bias", "mean", "variance"), 1)
+    }
+    return site.out.add(ops.BatchNorm(site.get("epsilon", 1e-5)), site.x, **roles)
+
+
+def _normalization(site: Site) -> str:
+    """Instance, layer and group normalisation."""
+    out, shape, epsilon = site.out, site.shape, site.get("epsilon", 1e-5)
+    if site.node.op_type == "LayerNormalization":
+        axis = site.axis(site.get("axis", -1))
+        result, covered = out.add(ops.Normalize(tuple(range(axis, len(shape))), epsilon), site.x), shape[axis:]
+    elif site.node.op_type == "GroupNormalization":
+        groups = out.reshape(site.x, (shape[0], site.get("num_groups"), -1))
+        axis, result, covered = 1, out.reshape(out.add(ops.Normalize((2,), epsilon), groups), shape), shape[1:2]
+    else:
+        axis, result, covered = 1, out.add(ops.Normalize(tuple(range(2, len(shape))), epsilon), site.x), shape[1:2]
+    bias = site.parameter(2, covered) if site.has(2) else None
+    return out.add(ops.Scale(axis), result, scale=site.parameter(1, covered), bias=bias)
+
+
+def _lp_normalization(site: Site) -> str:
+    before, after = _AROUND_SUM["ReduceL1" if site.get("p") == 1 else "ReduceL2"]
+    add, axis = site.out.add, site.axis(site.get("axis", -1))
+    total = add(ops.Reduce("sum", (axis,)), add(before or ops.Identity(), site.x))
+    norm = add(ops.Clip(float(np.finfo(np.float32).tiny)), add(after, total) if after else total)
+    return add(ops.Elementwise("div"), site.x, norm)
+
+
+ARITHMETIC: dict[str, Converter] = {
+    **dict.fromkeys(FUNCTIONS, _one_node(_function)),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    **dict.fromkeys(COMPARISONS, _one_node(lambda site: ops.Compare(COMPARISONS[site.node.op_type]))),
+    **dict.fromkeys((*REDUCTIONS, *_AROUND_SUM), _reduce),
+    "And": _one_node(lambda _: ops.Elementwise("min")),
+    "ArgMax": _arg_extreme,
+    "ArgMin": _arg_extreme,
+    "BatchNormalization": _batch_norm,
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Clip": _clip,
+    "Gelu": _one_node(lambda site: ops.Function("gelu_tanh" if site.get("approximate") == "tanh" else "gelu")),
+    "Gemm": _gemm,
+    "GroupNormalization": _normalization,
+    "InstanceNormalization": _normalization,
+    "LayerNormalization": _normalization,
+    "LeakyRelu": _one_node(lambda site: ops.Relu(site.get("alpha", 0.01))),
+    "LogSoftmax": _softmax,
+    "LpNormalization": _lp_normalization,
+    "MatMul": _matmul,
+    "Mean": _one_node(lambda site: ops.Elementwise("add", (1 / len(site.node.input),) * len(site.node.input))),
+    "Not": _one_node(lambda _: ops.Function("power", (1.0, -1.0, 1.0))),
+    "Or": _one_node(lambda _: ops.Elementwise("max")),
+    "PRelu": _prelu,
+    "Relu": _one_node(lambda _: ops.Relu()),
+    "Softmax": _softmax,
+    "Sum": _one_node(lambda _: ops.Elementwise("add")),
+    "TopK": _top_k,
+    "Where": _one_node(lambda _: ops.Select()),
+}

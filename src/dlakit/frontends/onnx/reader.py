@@ -1,0 +1,211 @@
+"""From an ONNX model to the graph."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from dlakit.base.errors import FileError, ModelError, UnsupportedError
+from dlakit.base.files import PathLike, read_bytes
+from dlakit.frontends.emitter import CannotRun, Emitter, pruned
+from dlakit.frontends.inputs import Declared, InputShapes, resolve_inputs
+from dlakit.frontends.onnx import quantized
+from dlakit.frontends.onnx.arithmetic import ARITHMETIC
+from dlakit.frontends.onnx.folding import NEVER_CONSTANT, READS_ONLY_SHAPE, fold
+from dlakit.frontends.onnx.movement import MOVEMENT
+from dlakit.frontends.onnx.site import LAYER_KIND, LAYER_NAME, Converter, Scope, Site
+from dlakit.frontends.onnx.spatial import SPATIAL
+from dlakit.frontends.onnx.tensors import tensor_array
+from dlakit.graph.batch import single_row
+from dlakit.graph.core import Graph, Layer
+from dlakit.graph.parameters import Store
+from dlakit.graph.transposes import cancel_transposes
+
+CONVERTERS: dict[str, Converter] = {
+    **ARITHMETIC,
+    **MOVEMENT,
+    **SPATIAL,
+    "DequantizeLinear": quantized.dequantize,
+    "QuantizeLinear": quantized.quantize,
+}
+_OLDEST_OPSET = 7
+_STANDARD = ("", "ai.onnx")
+_INTEGERS = {getattr(onnx.TensorProto, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)}
+_OPERATOR_QUANTISED = ("QLinear", "QGemm", "ConvInteger", "MatMulInteger", "DynamicQuantize")
+
+
+def read_onnx(path: PathLike, input_shapes: InputShapes | None = None) -> tuple[Graph, Store]:
+    """The graph of one row, in NCHW as far as it can be, and its weights."""
+    graph, store = _convert(_parse(read_bytes(path), path), Path(path), input_shapes)
+    return cancel_transposes(single_row(graph, store)), store
+
+
+def read_onnx_bytes(data: bytes) -> tuple[Graph, Store]:
+    """What `write_onnx` wrote, with its shapes and layers as they were."""
+    return _convert(_parse(data, "the stored host subgraph"), None, None)
+
+
+def _parse(data: bytes, source: PathLike) -> onnx.ModelProto:
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise FileError(f"{source} is truncated, damaged or not an ONNX model. Copy or export it again.") from None
+    if not model.graph.output or not model.opset_import:
+        raise FileError(f"{source} is truncated or not an ONNX model: it lacks outputs or an opset. Check the file.")
+    try:
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"its local functions cannot be expanded: {error}. Export it without them.") from None
+
+
+def _convert(model: onnx.ModelProto, path: Path | None, input_shapes: InputShapes | None) -> tuple[Graph, Store]:
+    source = model.graph
+    opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=_OLDEST_OPSET)
+    if not _OLDEST_OPSET <= opset < 1000:
+        raise UnsupportedError(f"its opset is {opset}, and dlakit reads {_OLDEST_OPSET} and later. Export it again.")
+    stored = {tensor.name for tensor in source.initializer}
+    inputs = [value for value in source.input if value.name not in stored]
+    outputs = list(dict.fromkeys(value.name for value in source.output))
+    nodes = _needed_in_order(source.node, outputs, stored | {value.name for value in inputs})
+    _check_operators(nodes, stored)
+    declared = {value.name: _declared_shape(value) for value in inputs}
+    free_batch = not any(sizes and isinstance(sizes[0], int) for sizes in declared.values())
+    scope = Scope(
+        Emitter([*declared, *stored, *(name for node in nodes for name in node.output)]), opset, path, free_batch
+    )
+    scope.integers.update(value.name for value in inputs if value.type.tensor_type.elem_type in _INTEGERS)
+    for name, shape in resolve_inputs(declared, input_shapes).items():
+        scope.out.builder.add_input(name, shape)
+    _convert_nodes(scope, source, nodes)
+    for name in outputs:
+        with scope.out.layer(Layer(name, "Constant")):
+            _check_written(scope, name, "its output is")
+            scope.tensor(name)
+    return pruned(scope.out.builder.finish(outputs)), scope.store
+
+
+def _convert_nodes(scope: Scope, source: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    scope.constants.update({tensor.name: tensor_array(tensor, scope.path) for tensor in source.initializer})
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": scope.opset}
+    for node in nodes:
+        layer, site = _layer(node), Site(scope, node)
+        node.domain = ""
+        for name in filter(None, node.input):
+            _check_written(scope, name, f"{layer} reads")
+        with scope.out.layer(layer):
+            try:
+                if node.op_type == "If":
+                    _take_branch(site)
+                    continue
+                if node.op_type != "Constant":
+                    onnx.checker.check_node(node, context)
+                _convert_node(site)
+            except (ValueError, IndexError, KeyError, ZeroDivisionError, onnx.checker.ValidationError) as error:
+                reason = str(error).partition("\n")[0].rstrip(".")
+                raise ModelError(f"{layer} is not valid ONNX: {reason}. Export the model again.") from error
+
+
+def _convert_node(site: Site) -> None:
+    node, scope = site.node, site.scope
+    if _folds(node, scope.constants.keys()):
+        scope.constants.update(zip(node.output, fold(site), strict=False))
+        return
+    scope.sites.update(dict.fromkeys(node.output, site))
+    if node.op_type in ("ArgMax", "ArgMin", "QuantizeLinear", "TopK") or site.get("to") in _INTEGERS:
+        scope.integers.add(node.output[-1])
+    elif node.input[0] in scope.integers and node.op_type not in ("Cast", "CastLike", "DequantizeLinear", "Where"):
+        scope.integers.update(node.output)
+    result = CONVERTERS[node.op_type](site)
+    for tensor, name in zip([result] if isinstance(result, str) else result, node.output, strict=False):
+        if name:
+            scope.out.publish(tensor, name)
+
+
+def _take_branch(site: Site) -> None:
+    """PyTorch exports a test of a size, as in `squeeze`, as an If. Sizes are known here, so one branch remains."""
+    if not site.is_constant(0):
+        raise CannotRun("its condition depends on the data")
+    branch = site.get("then_branch" if site.value(0).item() else "else_branch")
+    results = zip(branch.output, site.node.output, strict=True)
+    nodes = [*branch.node, *(onnx.helper.make_node("Identity", [own.name], [name]) for own, name in results)]
+    _check_operators(nodes, {*site.scope.constants, *(tensor.name for tensor in branch.initializer)})
+    _convert_nodes(site.scope, branch, nodes)
+
+
+def _folds(node: onnx.NodeProto, constants: Set[str]) -> bool:
+    if node.op_type in NEVER_CONSTANT:
+        return False
+    return node.op_type in READS_ONLY_SHAPE or all(name in constants for name in node.input if name)
+
+
+def _layer(node: onnx.NodeProto) -> Layer:
+    metadata = {entry.key: entry.value for entry in node.metadata_props}
+    return Layer(metadata.get(LAYER_NAME, node.name or node.output[0]), metadata.get(LAYER_KIND, node.op_type))
+
+
+def _check_written(scope: Scope, name: str, reader: str) -> None:
+    if name in scope.constants or name in scope.out.shapes:
+        return
+    if site := scope.sites.get(name):
+        raise UnsupportedError(
+            f"{reader} {name!r}, an extra output of {_layer(site.node)}. Only its first is supported: do without it."
+        )
+    raise ModelError(f"{reader} {name!r}, which no node writes before it. Export the model again.")
+
+
+def _declared_shape(value: onnx.ValueInfoProto) -> Declared:
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    return [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in value.type.tensor_type.shape.dim]
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    """The node's inputs, and whatever its branches read."""
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _reads(inner)
+
+
+def _needed_in_order(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], given: set[str]) -> list[onnx.NodeProto]:
+    """The nodes that the outputs need, in the file's order unless that puts one before its inputs."""
+    writers = {name: index for index, node in enumerate(nodes) for name in node.output if name not in given}
+    sources = [{writers[name] for name in _reads(node) if name in writers} for node in nodes]
+    needed, waiting = set(), [writers[name] for name in outputs if name in writers]
+    while waiting:
+        if (index := waiting.pop()) not in needed:
+            needed.add(index)
+            waiting += sources[index]
+    order: dict[int, onnx.NodeProto] = {}
+    while len(order) < len(needed):
+        placed = len(order)
+        for index in sorted(needed - order.keys()):
+            if sources[index] <= order.keys():
+                order[index] = nodes[index]
+        if len(order) == placed:
+            stuck = _layer(nodes[min(needed - order.keys())])
+            raise ModelError(f"{stuck} depends on a cycle of nodes. Export the model again.")
+    return list(order.values())
+
+
+def _check_operators(nodes: Sequence[onnx.NodeProto], stored: set[str]) -> None:
+    constants, unknown = set(stored), defaultdict(list)
+    for node in nodes:
+        standard = node.domain in _STANDARD and onnx.defs.has(node.op_type)
+        if standard and _folds(node, constants):
+            constants.update(node.output)
+        elif node.domain not in _STANDARD or node.op_type not in (*CONVERTERS, "If"):
+            unknown[node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"].append(
+                _layer(node).name
+            )
+    if not unknown:
+        return
+    lines = [f"  {kind}: {', '.join(names)}" for kind, names in unknown.items()]
+    way_out = "Replace them, or cut the model before them (onnx.utils.extract_model) and do their work on the host."
+    if any(part in kind for kind in unknown for part in _OPERATOR_QUANTISED):
+        way_out = "Give the float model, or quantise it in the QDQ format."
+    raise UnsupportedError("\n".join([f"it uses {len(unknown)} unsupported operator(s):", *lines, way_out]))

@@ -1,0 +1,128 @@
+"""One ONNX node on its way into the graph, and what is known when it is reached."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.helper import get_attribute_value
+
+from dlakit.base.arrays import Array, FloatArray, Shape, shape_text
+from dlakit.frontends.emitter import CannotRun, Emitter
+from dlakit.frontends.onnx.tensors import tensor_array
+from dlakit.graph import ops
+from dlakit.graph.ops import ShapeError
+from dlakit.graph.parameters import Derived, Parameter
+
+# The metadata in which our writer keeps a node's layer, since several nodes cannot share one name.
+LAYER_NAME = "dlakit.layer"
+LAYER_KIND = "dlakit.kind"
+
+
+@dataclass
+class Scope:
+    out: Emitter
+    opset: int
+    path: Path | None
+    free_batch: bool
+    constants: dict[str, Array] = field(default_factory=dict)
+    store: dict[str, FloatArray] = field(default_factory=dict)
+    sites: dict[str, "Site"] = field(default_factory=dict)
+    """By the tensors that they write."""
+    integers: set[str] = field(default_factory=set)
+    """Tensors of an integer type, which the graph holds as floats."""
+
+    def parameter(self, name: str) -> Parameter:
+        if name not in self.store:
+            self.store[name] = np.asarray(self.constants[name], np.float32, order="C")
+        return Parameter(name, self.store[name].shape)
+
+    def tensor(self, name: str) -> str:
+        """The tensor, with a node to hold it if it is a constant."""
+        if name not in self.out.shapes:
+            value = self.parameter(name)
+            self.out.publish(self.out.add(ops.Constant(value.shape), value=value), name)
+        return name
+
+
+@dataclass(frozen=True)
+class Site:
+    scope: Scope
+    node: onnx.NodeProto
+
+    @property
+    def out(self) -> Emitter:
+        return self.scope.out
+
+    @property
+    def x(self) -> str:
+        return self.tensor(0)
+
+    @property
+    def shape(self) -> Shape:
+        return self.shape_of(0)
+
+    @cached_property
+    def attributes(self) -> dict[str, Any]:
+        values = {attribute.name: get_attribute_value(attribute) for attribute in self.node.attribute}
+        for name, value in values.items():
+            if isinstance(value, bytes):
+                values[name] = value.decode()
+            elif isinstance(value, onnx.TensorProto):
+                values[name] = tensor_array(value, self.scope.path)
+        return values
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return self.attributes.get(attribute, default)
+
+    def has(self, index: int) -> bool:
+        return index < len(self.node.input) and bool(self.node.input[index])
+
+    def is_constant(self, index: int) -> bool:
+        return self.node.input[index] in self.scope.constants
+
+    def shape_of(self, index: int) -> Shape:
+        return self.value(index).shape if self.is_constant(index) else self.out.shapes[self.node.input[index]]
+
+    def tensor(self, index: int) -> str:
+        return self.scope.tensor(self.node.input[index])
+
+    def tensors(self) -> list[str]:
+        return [self.scope.tensor(name) for name in self.node.input]
+
+    def value(self, index: int) -> Array:
+        if not self.is_constant(index):
+            raise CannotRun(f"its input {self.node.input[index]!r} depends on the data, and must be a constant")
+        return self.scope.constants[self.node.input[index]]
+
+    def numbers(self, index: int, attribute: str = "") -> list[Any]:
+        """A list that newer opsets give as an input, and older ones as an attribute. Empty if it is absent."""
+        values: list[Any] = np.ravel(self.value(index) if self.has(index) else self.get(attribute, ())).tolist()
+        return values
+
+    def number(self, index: int, attribute: str, default: float) -> Any:
+        (value,) = self.numbers(index, attribute) or [default]
+        return value
+
+    def parameter(self, index: int, shape: Shape | None = None) -> Parameter:
+        """A constant input, which may differ from `shape` only by axes of size 1."""
+        own = self.value(index).shape
+        parameter = self.scope.parameter(self.node.input[index])
+        if shape is None or shape == own:
+            return parameter
+        if [size for size in own if size != 1] != [size for size in shape if size != 1]:
+            raise ShapeError(f"it needs {parameter.name!r} to be {shape_text(shape)}, and that is {shape_text(own)}")
+        return self.derived(parameter, shape, np.asarray)
+
+    def derived(self, source: Parameter, shape: Shape, function: Callable[[Array], Array]) -> Parameter:
+        return Derived(self.out.fresh_name(source.name), shape, (source,), function)
+
+    def axis(self, axis: int) -> int:
+        return self.out.axis(axis, self.x)
+
+
+Converter = Callable[[Site], str | Sequence[str]]
+"""Adds a node's operators, and gives the tensors of its outputs. It leaves out those that only training needs."""
