@@ -27,7 +27,7 @@ def patches(x: Array, window: ops.Window, fill: float = 0.0) -> Array:
         padded = np.full((rows, channels, top + height + bottom, left + width + right), fill, x.dtype)
         padded[:, :, top : top + height, left : left + width] = x
         x = padded
-    view = sliding_window_view(x, (window.extent(0), window.extent(1)), axis=(2, 3))  # type: ignore[call-overload]
+    view = sliding_window_view(x, (window.extent(0), window.extent(1)), axis=(2, 3))
     stride, dilation = window.stride, window.dilation
     taken: Array = view[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
     return taken.transpose(0, 1, 4, 5, 2, 3)

@@ -1,5 +1,7 @@
 """The weights with which resizing and average pooling sum their pixels."""
 
+from typing import Any
+
 import numpy as np
 
 from dlakit.base.arrays import Array, Shape
@@ -21,7 +23,7 @@ def interpolation_taps(op: ops.Resize, axis: int, size: int) -> list[tuple[Array
     ]
 
 
-def _weight(op: ops.Resize, distance: Array) -> Array:
+def _weight(op: ops.Resize, distance: Array) -> Any:
     if op.mode == "nearest":
         return np.ones_like(distance)
     if op.mode == "linear":

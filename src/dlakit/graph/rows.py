@@ -50,7 +50,7 @@ def takes_stacked_rows(node: Node, graph: Graph, constants: set[str]) -> bool:
     result = graph.shapes[node.output]
     varying = [graph.shapes[name] for name in node.inputs if name not in constants]
     fixed = [graph.shapes[name] for name in node.inputs if name in constants]
-    if not result or not all(varying):
+    if not (result and varying and all(varying)):
         return False
     if isinstance(node.op, ops.Reshape):
         return node.op.shape[0] == -1

@@ -21,10 +21,10 @@ class Blobs:
     def __init__(self) -> None:
         self.by_layer: dict[Layer, dict[int, Parameter]] = {}
         self._shared: dict[str, Parameter] = {}
-        self._owners: dict[str, Message] = {}
+        self._owners: dict[str, int] = {}
 
     def declare(self, layer: Message, index: int, shape: Shape) -> Parameter:
-        if self._owners.setdefault(layer.name, layer) is not layer:
+        if self._owners.setdefault(layer.name, id(layer)) != id(layer):
             raise ModelError(f"two layers with weights are named {layer.name!r}. Weights go by name, so rename one.")
         parameter = Parameter(f"{layer.name}/{index}", shape)
         if index < len(layer.param) and (label := layer.param[index].name):

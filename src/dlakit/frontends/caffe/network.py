@@ -132,7 +132,7 @@ def _versioned(layers: Sequence[Message]) -> list[_Step]:
             if bottom not in current:
                 raise ModelError(
                     f"{layer.name} ({layer.type}) reads {bottom!r}, which no earlier layer of the TEST phase writes. "
-                    "Check the name, or declare it as an input."
+                    "Check the name, declare it as an input, or set the stage that has it in the net's `state`."
                 )
         bottoms = tuple(current[bottom] for bottom in layer.bottom)
         for top in layer.top:

@@ -48,13 +48,21 @@ def _elementwise(site: Site) -> str:
 
 
 def _cast(site: Site) -> str:
-    like = site.node.op_type == "CastLike"
-    if site.get("to") == onnx.TensorProto.BOOL:
+    """Every tensor is held in float32, so a cast matters only where it drops a fraction."""
+    if site.node.op_type == "Cast":
+        target = onnx.helper.tensor_dtype_to_np_dtype(site.get("to"))
+    elif site.is_constant(1):
+        target = site.value(1).dtype
+    else:
+        target = np.dtype(np.int64 if site.node.input[1] in site.scope.integers else np.float32)
+    if target.kind == "b":
         return site.out.add(ops.Function("threshold"), site.out.add(ops.Function("abs"), site.x))
-    if site.get("to") == onnx.TensorProto.STRING or (like and site.node.input[1] in site.scope.integers):
-        raise CannotRun("it casts to a type that is not a float")
-    cuts = site.node.output[0] in site.scope.integers and site.node.input[0] not in site.scope.integers
-    return site.out.add(ops.Function("trunc"), site.x) if cuts else site.x
+    if target.kind in "iu":
+        site.scope.integers.add(site.node.output[0])
+        return site.x if site.node.input[0] in site.scope.integers else site.out.add(ops.Function("trunc"), site.x)
+    if target.name not in ("float16", "bfloat16", "float32", "float64"):
+        raise CannotRun(f"it casts to {target}")
+    return site.x
 
 
 def _prelu(site: Site) -> str:

@@ -115,7 +115,7 @@ def _convert_node(site: Site) -> None:
         scope.constants.update(zip(node.output, fold(site), strict=False))
         return
     scope.sites.update(dict.fromkeys(node.output, site))
-    if node.op_type in ("ArgMax", "ArgMin", "QuantizeLinear", "TopK") or site.get("to") in _INTEGERS:
+    if node.op_type in ("ArgMax", "ArgMin", "QuantizeLinear", "TopK"):
         scope.integers.add(node.output[-1])
     elif node.input[0] in scope.integers and node.op_type not in ("Cast", "CastLike", "DequantizeLinear", "Where"):
         scope.integers.update(node.output)
