@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -100,6 +100,10 @@ class Program(ABC):
         """The stored values of output `index`, in its shape."""
 
     @abstractmethod
+    def _decode_input(self, index: int, buffer: bytes) -> Array:
+        """The stored values of input `index`, in its shape."""
+
+    @abstractmethod
     def _execute(self, buffers: list[bytes], threads: int) -> Execution: ...
 
     # What the commands use.
@@ -144,6 +148,13 @@ class Program(ABC):
         raise UnsupportedError(
             "this program does not say where its intermediate tensors are. Compile the model with dlakit compile."
         )
+
+    def _listing(self, disassemble: bool) -> dict[str, Any]:
+        """For `dlakit inspect`: single facts, and tables as lists of rows. A row's `fields` may be nested."""
+        return {}
+
+    def _check(self) -> None:  # noqa: B027
+        """Refuse what the hardware would not run, if loading has not done so already."""
 
     @property
     def _rows_per_run(self) -> int:

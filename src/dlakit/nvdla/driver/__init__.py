@@ -1,0 +1,1 @@
+"""Turns a loadable's operations into register writes and waits, on any bus."""

@@ -1,0 +1,268 @@
+"""Reads a loadable, ours or NVIDIA's, and checks every index in it."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from dlakit.base.errors import FileError, UnsupportedError
+from dlakit.nvdla.loadable import cpu
+from dlakit.nvdla.loadable.codec import OPERATION_BYTES, SURFACE_BYTES, References, codec
+from dlakit.nvdla.loadable.container import (
+    AddressEntry,
+    Container,
+    DamagedError,
+    Flags,
+    Interface,
+    MemoryEntry,
+    TaskEntry,
+    TensorEntry,
+    damaged,
+    is_loadable,
+    read_container,
+)
+from dlakit.nvdla.loadable.descriptors import (
+    OPERATIONS,
+    Bdma,
+    Cube,
+    Dependencies,
+    Lut,
+    Memory,
+    Network,
+    Operation,
+    Pdp,
+    Sdp,
+)
+from dlakit.nvdla.loadable.metadata import BLOB_NAME, HostOperands, Metadata, read_metadata
+
+T = TypeVar("T")
+
+# Cubes gained their offset while the interface's version stood at 0.12.
+_FIRST_VERSION_WITH_OFFSETS = (0, 12)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    size: int
+    contents: tuple[tuple[int, memoryview], ...]
+    """Each piece with its offset."""
+
+
+@dataclass(frozen=True)
+class AcceleratorTask:
+    operations: tuple[Operation, ...]
+    graph: tuple[Dependencies, ...]
+    heads: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class CpuTask:
+    operations: tuple[cpu.CpuOperation, ...]
+
+
+@dataclass(frozen=True)
+class OnnxTask:
+    model: memoryview
+    operands: HostOperands
+
+
+Task = AcceleratorTask | CpuTask | OnnxTask
+
+
+@dataclass(frozen=True)
+class Binding:
+    region: int
+    tensor: TensorEntry
+
+
+@dataclass(frozen=True)
+class Loadable:
+    """The address of a cube, or of a CPU operation's buffer, is an index into `addresses`."""
+
+    name: str
+    data: memoryview
+    regions: tuple[Allocation, ...]
+    addresses: tuple[AddressEntry, ...]
+    tasks: tuple[Task, ...]
+    """In the order in which they run."""
+    inputs: tuple[Binding, ...]
+    outputs: tuple[Binding, ...]
+    metadata: Metadata | None
+    old_layout: bool
+    """Whether its cubes are those of 2018, without an offset."""
+
+    @property
+    def operations(self) -> Iterator[Operation]:
+        return (each for task in self.tasks if isinstance(task, AcceleratorTask) for each in task.operations)
+
+    def layer_names(self) -> list[list[tuple[str, ...]]]:
+        """For each operation of each task, the source layers of its stage; none where the file does not say."""
+        stages = iter(self.metadata.stage_layers if self.metadata else ())
+        names: list[list[tuple[str, ...]]] = []
+        layers: tuple[str, ...] = ()
+        for task in self.tasks:
+            names.append([])
+            for operation in (task,) if isinstance(task, OnnxTask) else task.operations:
+                if not is_fused(operation):
+                    layers = next(stages, ())
+                names[-1].append(layers)
+        return names
+
+
+def read_loadable(data: bytes | memoryview, name: str) -> Loadable:
+    """Weights stay where they are in `data`."""
+    if not is_loadable(data):
+        raise FileError(
+            f"{name} is not an NVDLA loadable, or is cut short ({len(data):,} bytes). "
+            "Give a file written by dlakit compile or nvdla_compiler."
+        )
+    view = memoryview(data).toreadonly()
+    try:
+        return _Reader(read_container(view), name).read(view)
+    except DamagedError as error:
+        raise damaged(name, error) from None
+    except struct.error:
+        raise damaged(name, "a list of descriptors is shorter than its count") from None
+
+
+def cubes(operation: Operation) -> Iterator[tuple[str, Cube]]:
+    return ((name, cube) for name in operation.SURFACE if isinstance(cube := getattr(operation, name), Cube))
+
+
+def is_fused(operation: object) -> bool:
+    """Whether it takes its input from the engine before it."""
+    return isinstance(operation, Sdp | Pdp) and operation.src.memory == Memory.FLY
+
+
+def _item(items: Sequence[T], index: int, what: str) -> T:
+    if not 0 <= index < len(items):
+        raise DamagedError(f"it refers to {what} {index}, and has {len(items)}")
+    return items[index]
+
+
+class _Reader:
+    def __init__(self, container: Container, name: str) -> None:
+        self.container, self.name = container, name
+        self.blobs = {blob.name: blob for blob in container.blobs}
+        self.regions = tuple(self.allocation(entry) for entry in container.memories)
+        self.metadata = read_metadata(self.blob(BLOB_NAME), name) if BLOB_NAME in self.blobs else None
+        self.host_operands = iter(self.metadata.host_tasks if self.metadata else ())
+        self.old_layout = False
+
+    def read(self, data: memoryview) -> Loadable:
+        container = self.container
+        if container.version[:2] != Container.version[:2]:
+            version = ".".join(map(str, container.version))
+            raise UnsupportedError(f"{self.name} is a loadable of version {version}; dlakit reads NVIDIA's 0.7.")
+        for address in container.addresses:
+            _item(self.regions, address.memory, "region")
+        entries = [_item(container.tasks, task, "task") for submit in container.submits for task in submit.tasks]
+        inputs, outputs = self.bindings(Flags.INPUT), self.bindings(Flags.OUTPUT)
+        if not entries or not outputs:
+            raise DamagedError("it has no task" if outputs else "it has no output")
+        tasks = tuple(self.task(entry) for entry in entries)
+        return Loadable(
+            self.name, data, self.regions, container.addresses, tasks, inputs, outputs, self.metadata, self.old_layout
+        )
+
+    def blob(self, name: str) -> memoryview:
+        if name not in self.blobs:
+            raise DamagedError(f"it lacks the blob {name!r}")
+        blob = self.blobs[name]
+        if blob.size > len(blob.data):
+            raise DamagedError(f"the blob {name!r} has {len(blob.data):,} of its {blob.size:,} bytes")
+        return blob.data[: blob.size]
+
+    def allocation(self, entry: MemoryEntry) -> Allocation:
+        contents = []
+        if entry.flags & Flags.FILL and not entry.flags & (Flags.INPUT | Flags.OUTPUT):
+            for index, name in enumerate(entry.blobs):
+                offset, data = _item(entry.blob_offsets, index, "blob offset"), self.blob(name)
+                if offset + len(data) > entry.size:
+                    raise DamagedError(f"the blob {name!r} ends beyond its region of {entry.size:,} bytes")
+                contents.append((offset, data))
+        return Allocation(entry.size, tuple(contents))
+
+    def bindings(self, flag: Flags) -> tuple[Binding, ...]:
+        bound = sorted(
+            (entry.binding, region, entry.tensor)
+            for region, entry in enumerate(self.container.memories)
+            if entry.flags & flag
+        )
+        if [number for number, _, _ in bound] != list(range(len(bound))):
+            raise DamagedError(f"its inputs or outputs are numbered {[number for number, _, _ in bound]}")
+        return tuple(Binding(region, _item(self.container.tensors, tensor, "tensor")) for _, region, tensor in bound)
+
+    def task(self, entry: TaskEntry) -> Task:
+        for address in entry.addresses:
+            _item(self.container.addresses, address, "address")
+        if entry.interface == Interface.ACCELERATOR:
+            return self.accelerator_task(entry)
+        if entry.interface == Interface.CPU:
+            records_at, buffers_at, count = cpu.HEAD.unpack_from(self.contents(entry, 0))
+            records, buffers = self.contents(entry, records_at), self.contents(entry, buffers_at)
+            try:
+                return CpuTask(
+                    cpu.unpack_operations(records, buffers, count, lambda at: _item(entry.addresses, at, "address"))
+                )
+            except UnsupportedError as error:
+                raise UnsupportedError(f"{self.name} cannot run: {error}") from None
+        if entry.interface == Interface.HOST and (operands := next(self.host_operands, None)):
+            return OnnxTask(self.blob(operands.blob), operands)
+        raise DamagedError(f"task {entry.id} is for the unknown interface {entry.interface}")
+
+    def contents(self, task: TaskEntry, index: int) -> memoryview:
+        """The descriptors at one of a task's addresses."""
+        address = self.container.addresses[_item(task.addresses, index, "address")]
+        for offset, data in self.regions[address.memory].contents:
+            if offset <= address.offset < offset + len(data):
+                return data[address.offset - offset :]
+        raise DamagedError(f"task {task.id} has no descriptors at its address {index}")
+
+    def accelerator_task(self, entry: TaskEntry) -> AcceleratorTask:
+        plain = References()
+        network = codec(Network).unpack(self.contents(entry, 0), plain)
+        if not network.operations:
+            return AcceleratorTask((), (), (-1,) * len(network.heads))
+        if network.dynamic_regions or network.regions_of_interest != 1:
+            raise UnsupportedError(
+                f"{self.name} runs on {network.regions_of_interest} regions of interest, which neither dlakit nor "
+                "NVIDIA's open runtime supports. Compile it for whole pictures."
+            )
+        graph = self.records(Dependencies, entry, network.dependencies_at, network.operations)
+        luts = self.records(Lut, entry, network.luts_at, network.luts) if network.luts else ()
+        for index in (*network.heads, *(link.index for node in graph for link in node.links)):
+            if index != -1:
+                _item(graph, index, "operation")
+        if unknown := {node.engine for node in graph} - OPERATIONS.keys():
+            raise DamagedError(f"it has an operation for engine {min(unknown)}, and NVDLA has {len(OPERATIONS)}")
+        references = References(
+            # An operation may hold anything in a cube that it does not use.
+            address=lambda index: entry.addresses[index] if index < len(entry.addresses) else -1,
+            lut=lambda index: _item(luts, index, "lookup table"),
+        )
+        records, surfaces = self.contents(entry, network.operations_at), self.contents(entry, network.surfaces_at)
+
+        def operation(index: int, old_layout: bool) -> Operation:
+            surface = surfaces[index * SURFACE_BYTES : (index + 1) * SURFACE_BYTES]
+            record = records[index * OPERATION_BYTES : (index + 1) * OPERATION_BYTES]
+            return codec(OPERATIONS[graph[index].engine], old_layout).unpack(b"".join((surface, record)), references)
+
+        head = self.container.memories[self.container.addresses[entry.addresses[0]].memory]
+        old_layout = self.blobs[head.blobs[0]].version[:2] < _FIRST_VERSION_WITH_OFFSETS
+        if not _has_output(operation(0, old_layout)) and _has_output(operation(0, not old_layout)):
+            old_layout = not old_layout
+        self.old_layout = old_layout
+        operations = tuple(operation(index, old_layout) for index in range(len(graph)))
+        return AcceleratorTask(operations, graph, network.heads)
+
+    def records(self, kind: type[T], task: TaskEntry, at: int, count: int) -> tuple[T, ...]:
+        data, reader, plain = self.contents(task, at), codec(kind), References()
+        return tuple(reader.unpack(data, plain, index * reader.size) for index in range(count))
+
+
+def _has_output(operation: Any) -> bool:
+    """Read in the wrong layout, an operation's output has no extent."""
+    if isinstance(operation, Bdma):
+        return True
+    return all(cube.width and cube.height and cube.channels for cube in (operation.src, operation.dst))

@@ -1,0 +1,165 @@
+"""Where a loadable's inputs and outputs are, and what their values stand for."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dlakit.backend.tensors import Tensor
+from dlakit.base.arrays import Array, shape_text
+from dlakit.base.errors import CalibrationError
+from dlakit.base.files import PathLike
+from dlakit.base.notices import notice
+from dlakit.nvdla.hardware.configs import Config
+from dlakit.nvdla.hardware.layouts import unpack_image_weights, weight_bytes
+from dlakit.nvdla.loadable.container import DATA_TYPES, FEATURE_X8, DamagedError
+from dlakit.nvdla.loadable.descriptors import Conv, PixelFormat, Precision
+from dlakit.nvdla.loadable.reader import Binding, CpuTask, Loadable
+from dlakit.nvdla.loadable.stored import StoredTensor
+
+
+@dataclass(frozen=True)
+class Port:
+    """A bound buffer. One of NVIDIA's may hold several rows of a batch, one after another."""
+
+    stored: StoredTensor
+    size: int
+    rows: int = 1
+    scale_known: bool = True
+
+    def describe(self, config: Config) -> Tensor:
+        stored = self.stored
+        assert not isinstance(stored.scale, tuple)
+        shape = stored.shape if self.rows == 1 else (self.rows, *stored.shape[1:])
+        layout = stored.layout(config)
+        return Tensor(stored.name, shape, np.dtype(stored.dtype), stored.scale, stored.zero_point, layout, self.size)
+
+    def encode(self, config: Config, cubes: list[Array]) -> bytes:
+        buffer = np.zeros(self.size, np.uint8)
+        for row, cube in enumerate(cubes):
+            self.stored.write(config, buffer[row * (self.size // self.rows) :], cube)
+        return buffer.tobytes()
+
+    def decode(self, config: Config, buffer: bytes) -> list[Array]:
+        view = memoryview(buffer)
+        return [self.stored.read(config, view[row * (self.size // self.rows) :]) for row in range(self.rows)]
+
+    def stored_values(self, config: Config, buffer: bytes) -> Array:
+        """In the source model's shape."""
+        rows = [self.stored.to_source(cube) for cube in self.decode(config, buffer)]
+        return rows[0] if len(rows) == 1 else np.concatenate(rows)
+
+
+def read_ports(loadable: Loadable, config: Config, table: PathLike | None) -> tuple[list[Port], list[Port]]:
+    """The inputs and the outputs."""
+    metadata = loadable.metadata
+    if metadata:
+        for stored in metadata.tensors:
+            _check(stored, loadable, config)
+        inputs = [Port(stored, loadable.regions[stored.region].size) for stored in metadata.inputs]
+        outputs = [Port(stored, loadable.regions[stored.region].size) for stored in metadata.outputs]
+        described = [(port.stored.region, isinstance(port.stored.scale, float)) for port in (*inputs, *outputs)]
+        if described != [(binding.region, True) for binding in (*loadable.inputs, *loadable.outputs)]:
+            raise DamagedError("dlakit's description of its inputs and outputs does not match them")
+    else:
+        inputs = [
+            _without_idle_channels(_port(binding, loadable, config), loadable, config) for binding in loadable.inputs
+        ]
+        outputs = [_port(binding, loadable, config) for binding in loadable.outputs]
+    if table is None:
+        return inputs, outputs
+    if all(port.scale_known for port in (*inputs, *outputs)):
+        why = "stores its own scales" if metadata else "is fp16"
+        notice(f"the calibration table has no effect, since {loadable.name} {why}.")
+        return inputs, outputs
+    scales = _softmax_scales(loadable)
+    from dlakit.quantize.tables import read_table
+
+    entries = read_table(table).entries
+
+    def scaled(port: Port) -> Port:
+        name = port.stored.name
+        if port.scale_known:
+            return port
+        if port.stored.region not in scales and name not in entries:
+            raise CalibrationError(
+                f"{table} has no entry for {name!r}, an input or output of {loadable.name}. Give the table that it "
+                "was compiled with; if that names the tensor's layer differently, copy the entry under this name."
+            )
+        scale = scales.get(port.stored.region) or entries[name].symmetric_scale
+        return replace(port, stored=replace(port.stored, scale=scale), scale_known=True)
+
+    return [scaled(port) for port in inputs], [scaled(port) for port in outputs]
+
+
+def _softmax_scales(loadable: Loadable) -> dict[int, float]:
+    """By region. The CPU operations are the one place where NVIDIA's file keeps a scale."""
+    return {
+        loadable.addresses[operation.dst.address].memory: operation.out_scale
+        for task in loadable.tasks
+        if isinstance(task, CpuTask)
+        for operation in task.operations
+        if operation.out_scale > 0
+    }
+
+
+def _port(binding: Binding, loadable: Loadable, config: Config) -> Port:
+    entry = binding.tensor
+    dtype = DATA_TYPES[entry.data_type] if entry.data_type < len(DATA_TYPES) else None
+    if dtype is None or entry.pixel_format > FEATURE_X8 or entry.batch < 1:
+        raise DamagedError(
+            f"{entry.name!r} has the data type {entry.data_type}, the pixel format {entry.pixel_format} and "
+            f"{entry.batch} rows"
+        )
+    stored = StoredTensor(
+        name=entry.name,
+        region=binding.region,
+        channels=entry.channels,
+        height=entry.height,
+        width=entry.width,
+        line_stride=entry.line_stride,
+        surface_stride=entry.surface_stride,
+        dtype=dtype,
+        pixel_format=min(entry.pixel_format, PixelFormat.FEATURE),
+        shape=(1, entry.channels, entry.height, entry.width),
+    )
+    _check(stored, loadable, config, entry.batch)
+    return Port(stored, loadable.regions[binding.region].size, entry.batch, scale_known=dtype.startswith("float"))
+
+
+def _check(stored: StoredTensor, loadable: Loadable, config: Config, rows: int = 1) -> None:
+    try:
+        room = loadable.regions[stored.region].size // rows - stored.offset
+        PixelFormat(stored.pixel_format)
+        sound = (
+            min(stored.region, stored.offset, stored.line_stride, stored.surface_stride, min(stored.cube) - 1) >= 0
+            and math.prod(stored.cube) * stored.itemsize <= stored.extent(config) <= room
+            and np.size(stored.scale) in (1, stored.channels)
+            and stored.to_source(np.broadcast_to(np.int8(0), stored.cube)).shape == stored.shape
+        )
+    except (IndexError, ValueError):
+        sound = False
+    if not sound:
+        raise DamagedError(f"the tensor {stored.name!r} ({shape_text(stored.cube)}) does not fit its memory or shape")
+
+
+def _without_idle_channels(port: Port, loadable: Loadable, config: Config) -> Port:
+    """NVIDIA's compiler widens a picture to four components, with zero weights. Recover the model's own channels."""
+    stored = port.stored
+    if stored.pixel_format == PixelFormat.FEATURE or stored.channels != 4:
+        return port
+    used = np.zeros(4, bool)
+    for conv in loadable.operations:
+        if not isinstance(conv, Conv) or conv.pixel_format == PixelFormat.FEATURE:
+            continue
+        shape = (conv.dst.channels, 4, conv.weights.height, conv.weights.width)
+        dtype = np.dtype(np.int8 if conv.out_precision == Precision.INT8 else np.float16)
+        address = loadable.addresses[conv.weights.address]
+        start = address.offset + conv.weights.offset
+        data = next((data for offset, data in loadable.regions[address.memory].contents if offset == start), None)
+        if data is None or not min(shape) or conv.compressed or len(data) < math.prod(shape) * dtype.itemsize:
+            return port
+        padded = bytes(data).ljust(weight_bytes(shape, dtype.itemsize), b"\0")
+        used |= unpack_image_weights(config, padded, shape, dtype, 1 << min(conv.y_extension, 2)).any(axis=(0, 2, 3))
+    channels = 4 if used[3] or not used.any() else 3 if used[1:].any() else 1
+    return replace(port, stored=replace(stored, channels=channels, shape=(1, channels, *stored.shape[2:])))

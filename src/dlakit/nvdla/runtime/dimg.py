@@ -1,0 +1,142 @@
+"""The `output.dimg` of NVIDIA's runtime: a header and a dense CHW cube, or with --rawdump the values as text."""
+
+import re
+import struct
+
+import numpy as np
+
+from dlakit.backend.program import Program
+from dlakit.base.arrays import Array, ceil_div, shape_text
+from dlakit.base.errors import DataError, FileError
+from dlakit.base.files import PathLike, read_bytes, read_text
+from dlakit.base.notices import notice
+from dlakit.nvdla.loadable.container import FEATURE_X8
+from dlakit.nvdla.runtime.program import NvdlaProgram
+
+_MAGIC = b"DIMG"
+_HEADER = struct.Struct("<4s8I")
+_WIDE_ATOM = 32
+_FORMATS = {"int8": 40, "int16": 42, "float16": 43, "float32": 44}
+_FORMAT_X8 = 41
+# The runtime that takes the older descriptors had no format for narrow atoms.
+_OLD_FORMATS = {**_FORMATS, "int16": 41, "float16": 42}
+# Meaning to tidy negative zero and NaN, NVIDIA's runtime writes 0 for 32768, and this for NaN.
+_ITS_NAN = 31744
+
+
+def write_output(program: NvdlaProgram, buffer: bytes, raw: bool) -> bytes:
+    """The file for the device buffer of output 0."""
+    values = _as_nvidia_reads(program, buffer)
+    if not np.array_equal(values, _cube(program, buffer), equal_nan=True):
+        notice(
+            "this loadable declares 32-byte atoms and writes narrower ones, so NVIDIA's output file repeats some "
+            "values and leaves out others. For the whole tensor, use dlakit run -o."
+        )
+    if raw:
+        pattern = "%g " if values.dtype.kind == "f" else "%d "
+        return (pattern * values.size % tuple(values.ravel().tolist())).encode()
+    entry = program._loadable.outputs[0].tensor
+    formats = _OLD_FORMATS if program._loadable.old_layout else _FORMATS
+    code = _FORMAT_X8 if entry.pixel_format == FEATURE_X8 and values.dtype == np.int8 else formats[values.dtype.name]
+    geometry = (entry.width, entry.height, entry.channels, entry.line_stride, entry.surface_stride)
+    return _HEADER.pack(_MAGIC, 0, code, *geometry, entry.size) + values.tobytes()
+
+
+def compare_output(program: Program, buffer: bytes, path: PathLike) -> str | None:
+    """How output 0 differs from a board's file, if it does: a .dimg, binary or text, or a dump of the buffer."""
+    data = read_bytes(path)
+    tensor = program.outputs[0]
+    is_text = not data.startswith(_MAGIC) and not str(path).lower().endswith(".bin")
+    if not data.startswith(_MAGIC) and len(data) == tensor.size and not (is_text and _looks_like_numbers(data)):
+        found, expected = np.frombuffer(buffer, np.uint8), np.frombuffer(data, np.uint8)
+        return _difference(found, expected, "bytes", "byte")
+    if not isinstance(program, NvdlaProgram) or not (is_text or data.startswith(_MAGIC)):
+        raise DataError(
+            f"{path} has {len(data):,} bytes, and the buffer of {tensor.name!r} has {tensor.size:,}. "
+            "Give a dump of exactly that buffer."
+        )
+    cube = _cube(program, buffer)
+    expected = _text_values(path, cube) if is_text else _binary_values(data, path, cube)
+    differences = [
+        _difference(_tidied(found), _tidied(expected), "values", "(channel, y, x)")
+        for found in (_as_nvidia_reads(program, buffer), cube)
+    ]
+    return differences[0] if all(differences) else None
+
+
+def _cube(program: NvdlaProgram, buffer: bytes) -> Array:
+    return program._output_ports[0].decode(program._config, buffer)[0]
+
+
+def _as_nvidia_reads(program: NvdlaProgram, buffer: bytes) -> Array:
+    """It goes by the format that the file declares, which in its own older files for nv_small is the wrong one."""
+    loadable, stored = program._loadable, program._output_ports[0].stored
+    declared_wide = loadable.outputs[0].tensor.pixel_format != FEATURE_X8
+    if loadable.metadata or not declared_wide or program._config.atom_bytes == _WIDE_ATOM:
+        return _cube(program, buffer)
+    lanes = _WIDE_ATOM // stored.itemsize
+    shape = (ceil_div(stored.channels, lanes), lanes, stored.height, stored.width)
+    strides = (stored.surface_stride, stored.itemsize, stored.line_stride, _WIDE_ATOM)
+    padded = buffer + bytes(stored.width * _WIDE_ATOM)
+    return np.ndarray(shape, stored.dtype, padded, 0, strides).reshape(-1, *shape[2:])[: stored.channels]
+
+
+def _looks_like_numbers(data: bytes) -> bool:
+    return bool(re.fullmatch(rb"[-+.,0-9einfa\s]*\d[-+.,0-9einfa\s]*", data))
+
+
+def _binary_values(data: bytes, path: PathLike, cube: Array) -> Array:
+    if len(data) < _HEADER.size:
+        raise FileError(f"{path} ends inside its header, after {len(data)} bytes. Copy it again.")
+    _, _, _, width, height, channels, *_ = _HEADER.unpack_from(data)
+    if (channels, height, width) != cube.shape:
+        raise DataError(
+            f"{path} holds {shape_text((channels, height, width))} values, and the program's output "
+            f"{shape_text(cube.shape)}. Check that both come from the same loadable."
+        )
+    if len(data) - _HEADER.size != cube.nbytes:
+        raise DataError(
+            f"{path} has {len(data) - _HEADER.size:,} bytes of data, and {cube.size:,} {cube.dtype} values take "
+            f"{cube.nbytes:,}. Check that it is whole, and from a loadable of the same precision."
+        )
+    return np.ndarray(cube.shape, cube.dtype, data, _HEADER.size)
+
+
+def _text_values(path: PathLike, cube: Array) -> Array:
+    words = re.findall(r"[^\s,;]+", read_text(path))
+    try:
+        values = np.array([float(word) for word in words])
+    except ValueError as error:
+        raise FileError(
+            f"{path} is neither a binary .dimg nor the numbers that --rawdump writes ({str(error)[:80]}). "
+            "Give the board's output.dimg as it was written."
+        ) from None
+    if values.size != cube.size:
+        raise DataError(
+            f"{path} holds {values.size:,} numbers, and the program's output has {cube.size:,}. "
+            "Check that it is whole, and that both come from the same loadable."
+        )
+    if cube.dtype.kind != "f":
+        return values.reshape(cube.shape)
+    # Six digits are enough to name a half exactly.
+    with np.errstate(over="ignore"):
+        return values.astype(cube.dtype).reshape(cube.shape)
+
+
+def _tidied(values: Array) -> Array:
+    if values.dtype != np.float16:
+        return values
+    return np.where(np.isnan(values), np.float16(_ITS_NAN), np.where(values == 2**15, np.float16(0), values))
+
+
+def _difference(found: Array, expected: Array, things: str, position: str) -> str | None:
+    # Text keeps only six digits of a float32.
+    same = np.isclose(found, expected, rtol=1e-5, atol=0) if found.dtype == np.float32 else found == expected
+    if same.all():
+        return None
+    first = tuple(np.argwhere(~same)[0].tolist())
+    return (
+        f"{np.count_nonzero(~same):,} of {same.size:,} {things} differ; the first is at {position} "
+        f"{first[0] if len(first) == 1 else first}, where the file has {expected[first]:g} and the simulator "
+        f"{found[first]:g}"
+    )

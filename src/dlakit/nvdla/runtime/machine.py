@@ -1,0 +1,87 @@
+"""One copy of a program's memory, with its decoded layers bound to it. It serves one run at a time."""
+
+from collections.abc import Callable, Iterator
+from itertools import groupby
+
+import numpy as np
+
+from dlakit.backend.program import Execution
+from dlakit.base.arrays import Array, FloatArray
+from dlakit.nvdla.loadable.cpu import CpuBuffer, CpuOperation
+from dlakit.nvdla.loadable.stored import StoredTensor
+from dlakit.nvdla.runtime import cpu
+from dlakit.nvdla.runtime.host import HostStage
+from dlakit.nvdla.runtime.plan import Plan, Stage, fill
+from dlakit.nvdla.simulator.replay import Replay
+
+
+class Machine:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._memory = memory = plan.memory.clone()
+        self._regions = {
+            region: memory.view(place.address, place.size, place.spaces[0])
+            for region, place in plan.placed.items()
+            if place.size
+        }
+        self._changing = [
+            (memory.view(place.address, place.size, space), plan.loadable.regions[region])
+            for region, place in plan.placed.items()
+            for space in place.spaces
+            if place.size and not place.constant
+        ]
+        self._logits: list[FloatArray] = []
+        self._steps: list[Callable[[int], object]] = []
+        for on_chip, stages in groupby(plan.stages, lambda stage: isinstance(stage, tuple)):
+            if on_chip:
+                layers = [layer for stage in stages if isinstance(stage, tuple) for layer in stage]
+                self._steps.append(self._bind(tuple(layers)))
+            else:
+                self._steps += map(self._bind, stages)
+
+    def run(self, buffers: list[bytes], threads: int) -> Execution:
+        self._start(buffers)
+        for step in self._steps:
+            step(threads)
+        loadable = self._plan.loadable
+        outputs = [self._regions[out.region][: loadable.regions[out.region].size].tobytes() for out in loadable.outputs]
+        return Execution(outputs, np.concatenate(self._logits) if self._logits else None)
+
+    def run_by_stage(self, buffers: list[bytes]) -> Iterator[int]:
+        """Yields -1 once the inputs are in place, and then the number of each stage that has run."""
+        self._start(buffers)
+        yield -1
+        for number, stage in enumerate(self._plan.stages):
+            self._bind(stage)(1)
+            yield number
+
+    def read(self, tensor: StoredTensor) -> Array:
+        return tensor.read(self._plan.config, self._regions[tensor.region])
+
+    def _start(self, buffers: list[bytes]) -> None:
+        # Nothing of an earlier run may show, even in a program that reads memory before it writes it.
+        for data, allocation in self._changing:
+            data.fill(0)
+            fill(data, allocation)
+        for binding, buffer in zip(self._plan.loadable.inputs, buffers, strict=True):
+            self._regions[binding.region][: len(buffer)] = np.frombuffer(buffer, np.uint8)
+        self._logits.clear()
+
+    def _bind(self, stage: Stage) -> Callable[[int], object]:
+        if isinstance(stage, tuple):
+            return Replay(self._plan.config, stage, self._memory).run
+        if isinstance(stage, HostStage):
+            return lambda _: stage.run(self._regions)
+        src, dst = self._cpu_bytes(stage, stage.src), self._cpu_bytes(stage, stage.dst)
+        if stage.kind == "power":
+            return lambda _: cpu.power(stage, src, dst)
+        loadable = self._plan.loadable
+        first_output = loadable.addresses[stage.dst.address].memory == loadable.outputs[0].region
+        whole = stage.src.height * stage.src.width == 1 and stage.src.channels == loadable.outputs[0].tensor.channels
+        if first_output and whole:
+            return lambda _: self._logits.append(cpu.softmax(stage, src, dst))
+        return lambda _: cpu.softmax(stage, src, dst)
+
+    def _cpu_bytes(self, operation: CpuOperation, buffer: CpuBuffer) -> Array:
+        entry = self._plan.loadable.addresses[buffer.address]
+        return self._regions[entry.memory][entry.offset + buffer.offset :][: cpu.extent(operation, buffer)]

@@ -1,0 +1,117 @@
+"""Drives a loadable through the registers once, and keeps what the chip made of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from dlakit.base.arrays import Array
+from dlakit.base.errors import HardwareError
+from dlakit.base.notices import notice
+from dlakit.nvdla.driver.scheduler import Driver
+from dlakit.nvdla.hardware.configs import Config
+from dlakit.nvdla.loadable.container import DamagedError
+from dlakit.nvdla.loadable.cpu import CpuOperation
+from dlakit.nvdla.loadable.reader import AcceleratorTask, Allocation, CpuTask, Loadable, OnnxTask
+from dlakit.nvdla.runtime import cpu
+from dlakit.nvdla.runtime.host import HostStage
+from dlakit.nvdla.runtime.memory_map import Placed, place_regions
+from dlakit.nvdla.simulator.chip import Chip
+from dlakit.nvdla.simulator.layers import Layer
+from dlakit.nvdla.simulator.memory import Memory
+
+Stage = tuple[Layer, ...] | CpuOperation | HostStage
+
+
+@dataclass(frozen=True)
+class Plan:
+    loadable: Loadable
+    config: Config
+    placed: dict[int, Placed]
+    memory: Memory
+    """As it is before the first run."""
+    stages: tuple[Stage, ...]
+    """In the order in which they run. A fused chain is the layers that its registers decoded to."""
+
+
+class ChipBus:
+    """The simulated chip has no clock: what has not happened when the driver waits never will."""
+
+    def __init__(self, chip: Chip) -> None:
+        self.read: Callable[[int], int] = chip.read_register
+        self.write: Callable[[int, int], None] = chip.write_register
+        self._chip = chip
+
+    def wait(self, offset: int, mask: int) -> None:
+        if self.read(offset) & mask != mask:
+            raise HardwareError(f"it would never finish. {self._chip.pending()}".rstrip())
+
+
+def make_plan(loadable: Loadable, config: Config) -> Plan:
+    """Refuses whatever the hardware would not run."""
+    placed = place_regions(loadable)
+    memory = Memory(mapped_only=True)
+    for region, place in placed.items():
+        for space in place.spaces:
+            memory.map(place.address, _initial(loadable.regions[region], place), space, place.constant)
+
+    def address_of(index: int) -> int:
+        entry = loadable.addresses[index]
+        # Only a cube on the fly, whose address nothing uses, can name a region that was not placed.
+        return placed[entry.memory].address + entry.offset if entry.memory in placed else 0
+
+    chip = Chip(config, memory, execute=False)
+    driver = Driver(config, ChipBus(chip), address_of)
+    stages: list[Stage] = []
+    for number, task in enumerate(loadable.tasks):
+        if isinstance(task, AcceleratorTask):
+            done = len(chip.layers)
+            for _ in driver.run(task, partial(_describe, loadable, config, number)):
+                stages.append(tuple(chip.layers[done:]))
+                done = len(chip.layers)
+        elif isinstance(task, CpuTask):
+            for operation in task.operations:
+                _check_cpu_operation(operation, loadable, placed)
+            stages += task.operations
+        else:
+            assert isinstance(task, OnnxTask)
+            stages.append(HostStage(task, config))
+    return Plan(loadable, config, placed, memory, tuple(stages))
+
+
+def fill(data: Array, allocation: Allocation) -> None:
+    for offset, piece in allocation.contents:
+        data[offset : offset + len(piece)] = np.frombuffer(piece, np.uint8)
+
+
+def _initial(allocation: Allocation, place: Placed) -> Array:
+    if place.constant and len(allocation.contents) == 1 and len(allocation.contents[0][1]) == place.size:
+        return np.frombuffer(allocation.contents[0][1], np.uint8)
+    data = np.zeros(place.size, np.uint8)
+    fill(data, allocation)
+    return data
+
+
+def _describe(loadable: Loadable, config: Config, number: int, index: int) -> str:
+    task = loadable.tasks[number]
+    assert isinstance(task, AcceleratorTask)
+    layers = ", ".join(loadable.layer_names()[number][index])
+    engine = task.operations[index].ENGINE.name
+    where = f"operation {index} of task {number} ({f'{layers}; ' if layers else ''}{engine})"
+    return f"{loadable.name} cannot run on {config.name}, at {where}"
+
+
+def _check_cpu_operation(operation: CpuOperation, loadable: Loadable, placed: dict[int, Placed]) -> None:
+    src = operation.src
+    if src.dtype != operation.dst.dtype or not (src.channels and src.height and src.width):
+        raise DamagedError(f"its {operation.kind} has an empty input, or one of another type than its result")
+    for buffer in (src, operation.dst):
+        entry = loadable.addresses[buffer.address]
+        if entry.offset + buffer.offset + cpu.extent(operation, buffer) > placed[entry.memory].size:
+            raise DamagedError(f"its {operation.kind} reaches beyond region {entry.memory}")
+    if operation.kind == "softmax" and src.height * src.width > 1:
+        notice(
+            f"{loadable.name} has a softmax over {src.height} x {src.width} positions, and NVIDIA's runtime computes "
+            "only the first; so does dlakit for this file. Compile the model with dlakit compile --allow-fallback."
+        )

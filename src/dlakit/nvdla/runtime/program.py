@@ -1,0 +1,166 @@
+"""A loadable as a program that runs on the simulator."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dlakit.backend.program import Batch, Buffer, Execution, Probed, Program
+from dlakit.base.arrays import Array, FloatArray
+from dlakit.base.errors import DataError
+from dlakit.base.files import PathLike, read_bytes
+from dlakit.data.preprocessing import Preprocessing, with_default_order
+from dlakit.nvdla.hardware.configs import Config, resolve_target
+from dlakit.nvdla.loadable.container import DamagedError, damaged
+from dlakit.nvdla.loadable.reader import Loadable, read_loadable
+from dlakit.nvdla.runtime.bindings import Port, read_ports
+from dlakit.nvdla.runtime.fit import check_fit, infer_target
+from dlakit.nvdla.runtime.listing import list_loadable
+from dlakit.nvdla.runtime.machine import Machine
+from dlakit.nvdla.runtime.plan import Plan, make_plan
+
+
+class NvdlaProgram(Program):
+    """`load` makes one, and also has the strict simulator check it."""
+
+    def __init__(
+        self,
+        loadable: Loadable,
+        *,
+        target: Config | PathLike | None = None,
+        calibration_table: PathLike | None = None,
+        preprocessing: Preprocessing | None = None,
+    ) -> None:
+        self._loadable = loadable
+        self._config = config = infer_target(loadable) if target is None else resolve_target(target)
+        if target is not None:
+            check_fit(loadable, config)
+        with self._reporting_damage():
+            self._input_ports, self._output_ports = read_ports(loadable, config, calibration_table)
+        self.target = config.name
+        self.inputs = tuple(port.describe(config) for port in self._input_ports)
+        self.outputs = tuple(port.describe(config) for port in self._output_ports)
+        self.preprocessing = loadable.metadata.preprocessing if loadable.metadata else None
+        if preprocessing is not None:
+            # NVIDIA's compiler reads only Caffe.
+            own_order = self.preprocessing.channel_order if self.preprocessing else None
+            self.preprocessing = with_default_order(preprocessing, own_order or "bgr")
+        self._idle: list[Machine] = []
+        self._binding = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"<NVDLA program {self._loadable.name} for {self.target}>"
+
+    @cached_property
+    def _plan(self) -> Plan:
+        with self._reporting_damage():
+            return make_plan(self._loadable, self._config)
+
+    def _check(self) -> None:
+        _ = self._plan
+
+    def _listing(self, disassemble: bool) -> dict[str, Any]:
+        return list_loadable(self._loadable, disassemble)
+
+    def _file_contents(self) -> Buffer:
+        return self._loadable.data
+
+    def _arrays(self, batch: Batch) -> list[FloatArray]:
+        if not isinstance(batch, Mapping) and len(self.inputs) == 1 and isinstance(batch, np.ndarray):
+            # A picture in image mode may come with the unused components that NVIDIA's file declares.
+            declared, shape = self._loadable.inputs[0].tensor.channels, self.inputs[0].shape
+            if not self._loadable.metadata and batch.shape[1:] == (declared, *shape[2:]):
+                batch = batch[:, : shape[1]]
+        return super()._arrays(batch)
+
+    def _encode(self, index: int, values: FloatArray) -> bytes:
+        port = self._input_ports[index]
+        if not port.scale_known:
+            self._check_whole(port, values)
+        return port.encode(self._config, [port.stored.quantized(row) for row in values])
+
+    def _decode(self, index: int, buffer: bytes) -> Array:
+        return self._output_ports[index].stored_values(self._config, buffer)
+
+    def _decode_input(self, index: int, buffer: bytes) -> Array:
+        return self._input_ports[index].stored_values(self._config, buffer)
+
+    def _execute(self, buffers: list[bytes], threads: int) -> Execution:
+        with self._machine() as machine:
+            return machine.run(buffers, threads)
+
+    def _from_pixels(self, pixels: FloatArray) -> FloatArray:
+        tensor = self.inputs[0]
+        if tensor.dtype.kind == "f":
+            return pixels
+        return (nvidia_int8(pixels) * tensor.scale).astype(np.float32)
+
+    def _probe(self, batch: Batch) -> dict[str, Probed]:
+        metadata = self._loadable.metadata
+        if not metadata or not metadata.probes:
+            return super()._probe(batch)
+        buffers, probed = self.pack(batch), {}
+        waiting = sorted(metadata.probes, key=lambda probe: probe.after)[::-1]
+        with self._machine() as machine:
+            for stage in machine.run_by_stage(buffers):
+                while waiting and waiting[-1].after <= stage:
+                    tensor = waiting.pop().tensor
+                    cube = machine.read(tensor)
+                    probed[tensor.name] = Probed(
+                        tensor.to_source(cube), tensor.real(cube), tensor.scale, tensor.zero_point
+                    )
+        return probed
+
+    @contextmanager
+    def _machine(self) -> Iterator[Machine]:
+        # One thread at a time binds, so that the weights are repacked once and shared.
+        with self._binding:
+            machine = self._idle.pop() if self._idle else Machine(self._plan)
+        try:
+            yield machine
+        finally:
+            self._idle.append(machine)
+
+    @contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedError as error:
+            raise damaged(self._loadable.name, error) from None
+
+    def _check_whole(self, port: Port, values: FloatArray) -> None:
+        limits = np.iinfo(port.stored.dtype)
+        wrong = values[values != np.clip(np.rint(values), limits.min, limits.max)]
+        if wrong.size:
+            raise DataError(
+                f"{self._loadable.name} stores no scales, so its {port.stored.dtype} input {port.stored.name!r} takes "
+                f"whole numbers from {limits.min} to {limits.max}, and the batch holds {wrong[0]:g}. Pass the table "
+                "that it was compiled with, as --calibration-table or calibration_table=."
+            )
+
+
+def nvidia_int8(pixels: Array) -> Array:
+    """What NVIDIA's runtime makes of pixels for an int8 input."""
+    return np.asarray(np.floor(pixels.astype(np.float64) * 127 / 255 + 0.5))
+
+
+def load(
+    source: bytes | memoryview | PathLike,
+    *,
+    name: str | None = None,
+    target: Config | PathLike | None = None,
+    calibration_table: PathLike | None = None,
+    preprocessing: Preprocessing | None = None,
+) -> NvdlaProgram:
+    """A checked program, from a loadable's path or its bytes. `name` stands for it in messages."""
+    if isinstance(source, bytes | memoryview):
+        loadable = read_loadable(source, name or "the compiled program")
+    else:
+        loadable = read_loadable(read_bytes(source), name or os.fspath(source))
+    program = NvdlaProgram(loadable, target=target, calibration_table=calibration_table, preprocessing=preprocessing)
+    program._check()
+    return program
