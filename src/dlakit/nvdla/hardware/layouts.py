@@ -10,9 +10,6 @@ from dlakit.nvdla.hardware.configs import Config
 
 Buffer = bytes | bytearray | memoryview | Array
 
-# NVIDIA's driver asks this of every target, although only nv_full's registers do.
-WEIGHT_ALIGNMENT = 128
-
 
 def feature_strides(config: Config, height: int, width: int) -> tuple[int, int]:
     """The line and surface strides of a cube with no gaps."""
@@ -75,10 +72,10 @@ def pack_channel_operands(config: Config, *operands: Array, itemsize: int = 1) -
     return packed.tobytes()
 
 
-def weight_bytes(shape: Shape, itemsize: int = 1) -> int:
-    """The size of packed weights, in direct or image mode."""
+def weight_bytes(config: Config, shape: Shape, itemsize: int = 1) -> int:
+    """The size of packed weights, in direct or image mode: whole entries of the convolution buffer, and no more."""
     kernels, channels, height, width = shape
-    return round_up(kernels * channels * height * width * itemsize, WEIGHT_ALIGNMENT)
+    return round_up(kernels * channels * height * width * itemsize, config.entry_bytes)
 
 
 def pack_weights(config: Config, weights: Array) -> bytes:
@@ -104,7 +101,7 @@ def unpack_image_weights(config: Config, data: Buffer, shape: Shape, dtype: DTyp
 
 
 def _pack(config: Config, weights: Array, y_extension: int, image: bool) -> bytes:
-    packed = np.zeros(weight_bytes(weights.shape, weights.itemsize), np.uint8)
+    packed = np.zeros(weight_bytes(config, weights.shape, weights.itemsize), np.uint8)
     plain = np.ascontiguousarray(weights.transpose(0, 2, 3, 1))
     for in_plain, in_packed in _weight_blocks(config, plain, packed, y_extension, image):
         in_packed[...] = in_plain

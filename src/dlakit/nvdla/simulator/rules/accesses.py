@@ -47,15 +47,15 @@ def _(job: Job) -> Breaches:
         if cube.height > 1 and cube.line_stride < cube.line_bytes:
             yield unit.breach(cube.port.line_stride, f"a line has {cube.line_bytes} bytes")
         surface_bytes = (cube.height - 1) * cube.line_stride + cube.line_bytes
-        if cube.surfaces > 1 and cube.surface_stride < surface_bytes:
-            if np.diff(_line_starts(cube)).min() < cube.line_bytes:
-                yield unit.breach(cube.port.surface_stride, f"a surface spans {surface_bytes} bytes")
+        interleaved = cube.surfaces > 1 and cube.surface_stride < surface_bytes
+        if interleaved and np.diff(_line_starts(cube)).min() < cube.line_bytes:
+            yield unit.breach(cube.port.surface_stride, f"a surface spans {surface_bytes} bytes")
 
 
 @RULES.add(
     "",
     Evidence.READING,
-    "A layer's reads and writes race, so its output must not overlap what it reads. Only the SDP, element for element, works in place.",
+    "A layer's output must not overlap what it reads, except that the SDP works in place, element for element.",
 )
 def _(job: Job) -> Breaches:
     layer = job.layer

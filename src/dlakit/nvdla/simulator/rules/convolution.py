@@ -2,10 +2,12 @@
 
 from math import prod
 
-from dlakit.base.arrays import round_up, shape_text
+from dlakit.base.arrays import shape_text
 from dlakit.base.errors import UnsupportedError
 from dlakit.nvdla.hardware import buffer
+from dlakit.nvdla.hardware.layouts import weight_bytes
 from dlakit.nvdla.simulator.decode import Job
+from dlakit.nvdla.simulator.layers import Convolution
 from dlakit.nvdla.simulator.rules.rule import Breaches, Evidence, Rules
 from dlakit.nvdla.simulator.units import Breach
 
@@ -27,6 +29,10 @@ _SHARED_FIELDS = (
 
 def _kernel_bytes(job: Job) -> int:
     return prod(job.convolution.weight_shape[1:]) * job.convolution.dtype.itemsize
+
+
+def _weight_bytes(job: Job, layer: Convolution) -> int:
+    return weight_bytes(job.config, layer.weight_shape, layer.dtype.itemsize)
 
 
 @RULES.add(
@@ -102,9 +108,24 @@ def _(job: Job) -> Breaches:
 @RULES.add("CDMA", Evidence.RTL, "WEIGHT_BYTES must cover the weights, in whole buffer entries.")
 def _(job: Job) -> Breaches:
     cdma, entry = job["CDMA"], job.config.entry_bytes
-    needed = round_up(job.convolution.weight_shape[0] * _kernel_bytes(job), entry)
+    needed = _weight_bytes(job, job.convolution)
     if cdma["WEIGHT_BYTES"] < needed or cdma["WEIGHT_BYTES"] % entry:
         yield cdma.breach("WEIGHT_BYTES", f"must be a multiple of {entry} and at least {needed}")
+
+
+@RULES.add(
+    "CDMA",
+    Evidence.MODEL,
+    "Surplus weight bytes stay in the buffer, and the next convolution with the same banks takes them for its own.",
+)
+def _(job: Job) -> Breaches:
+    layer, previous = job.convolution, job.previous
+    if not previous or layer.reuses_weights:
+        return
+    needed = _weight_bytes(job, previous)
+    same_banks = (previous.data_banks, previous.weight_banks) == (layer.data_banks, layer.weight_banks)
+    if same_banks and previous.weights.size > needed:
+        yield Breach("CDMA.D_WEIGHT_BYTES of the previous convolution", previous.weights.size, f"must be {needed}")
 
 
 @RULES.add(

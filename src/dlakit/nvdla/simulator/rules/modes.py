@@ -53,16 +53,17 @@ def _(job: Job) -> Breaches:
 @RULES.add(
     "SDP",
     Evidence.READING,
-    "The SDP reads data of its own precision, or int16 as int8, and cannot turn fp16 into int8.",
+    "The SDP works in its input's precision, but in int8 from int16 to int8. It has no way between int8 and fp16.",
 )
 def _(job: Job) -> Breaches:
     sdp = job["SDP"]
+    work, out = sdp["PROC_PRECISION"], sdp["OUT_PRECISION"]
     if not sdp["FLYING_MODE"]:
         reader = job["SDP_RDMA"]
-        if not (job.config.v1 and (reader["IN_PRECISION"], sdp["PROC_PRECISION"]) == (_INT16, _INT8)):
+        if not (job.config.v1 and (reader["IN_PRECISION"], work, out) == (_INT16, _INT8, _INT8)):
             yield from reader.must_match("IN_PRECISION", sdp, "PROC_PRECISION")
-    if (sdp["PROC_PRECISION"], sdp["OUT_PRECISION"]) == (_FP16, _INT8):
-        yield sdp.breach("OUT_PRECISION", "PROC_PRECISION is fp16")
+    if (work, out) in ((_INT16, _INT8), (_FP16, _INT8), (_INT8, _FP16)):
+        yield sdp.breach("OUT_PRECISION", f"PROC_PRECISION is {work}")
 
 
 @RULES.add("CDMA", Evidence.READING, "Only the converter changes the precision, of pixels alone, and it takes no fp16.")

@@ -1,7 +1,7 @@
 """Rules of the SDP, PDP, CDP and RUBIK."""
 
 from dlakit.nvdla.hardware.buffer import max_pooled_width
-from dlakit.nvdla.simulator.decode import READ_ENGINES, Job
+from dlakit.nvdla.simulator.decode import DTYPES, READ_ENGINES, Job
 from dlakit.nvdla.simulator.layers import Rubik
 from dlakit.nvdla.simulator.rules.rule import Breaches, Evidence, Rules
 
@@ -16,6 +16,7 @@ _LARGEST_WINDOW = 8
 def _(job: Job) -> Breaches:
     for axis in _AXES:
         yield from job["SDP_RDMA"].must_match(axis, job["SDP"])
+    yield from job["SDP_RDMA"].must_match("BATCH_NUMBER", job["SDP"])
 
 
 @RULES.add(
@@ -23,23 +24,41 @@ def _(job: Job) -> Breaches:
 )
 def _(job: Job) -> Breaches:
     sdp = job.sdp
-    if sdp.shape[1:] == (1, 1):
-        for cube in (sdp.source, *sdp.destinations[:1], *(operands.cube for operands in sdp.operands)):
-            if cube:
-                # Per-channel operands are held to this as well, although their stride is not used.
-                run = cube.size // -(-sdp.shape[0] // job.config.atom_channels(1 + bool(job["SDP"]["PROC_PRECISION"])))
-                is_operand = cube.port.address[:2] in READ_ENGINES
-                yield from job[cube.port.unit].must_be(cube.port.surface_stride, run if is_operand else cube.line_bytes)
+    if sdp.shape[1:] != (1, 1):
+        return
+    for cube in filter(None, (sdp.source, *sdp.destinations[:1])):
+        yield from job[cube.port.unit].must_be(cube.port.surface_stride, job.config.atom_bytes)
+    lanes = job.config.atom_channels(DTYPES[job["SDP"]["PROC_PRECISION"]].itemsize)
+    for operands in sdp.operands:
+        run = lanes * len(operands.roles) * operands.cube.dtype.itemsize
+        yield from job["SDP_RDMA"].must_be(operands.cube.port.surface_stride, run)
 
 
 @RULES.add(
-    "SDP", Evidence.READING, "A comparison (EW_ALU_ALGO 3) gives no data for the PDP, and fp16 operands take two bytes."
+    "SDP",
+    Evidence.READING,
+    "The PDP cannot take the result of a comparison (EW_ALU_ALGO 3) or of a change of precision.",
 )
 def _(job: Job) -> Breaches:
     sdp = job["SDP"]
-    if job.sdp.compares:
+    if job.sdp.compares or sdp["PROC_PRECISION"] != sdp["OUT_PRECISION"]:
         yield from sdp.must_be("OUTPUT_DST", 0)
-    if sdp["PROC_PRECISION"] == 2:
+
+
+@RULES.add("SDP", Evidence.MODEL, "In a batch, the output's address and strides are multiples of 64.")
+def _(job: Job) -> Breaches:
+    if len(job.sdp.destinations) > 1:
+        cube = job.sdp.destinations[0]
+        used = {"DST_BASE_ADDR_LOW": cube.address, "DST_LINE_STRIDE": cube.line_stride}
+        for field, value in (used | {"DST_SURFACE_STRIDE": cube.surface_stride}).items():
+            # Lines of one atom go out in the same order wherever they start.
+            if value % 64 and cube.width > 1:
+                yield job["SDP"].breach(field, "must be a multiple of 64")
+
+
+@RULES.add("SDP_RDMA", Evidence.MODEL, "In a 16-bit layer, operands from memory take two bytes.")
+def _(job: Job) -> Breaches:
+    if job["SDP"]["PROC_PRECISION"]:
         for operands in job.sdp.operands:
             yield from job["SDP_RDMA"].must_be(f"{READ_ENGINES[operands.stage.upper()]}_DATA_SIZE", 1)
 
@@ -57,7 +76,7 @@ def _(job: Job) -> Breaches:
             yield from pdp.must_match(f"CUBE_IN_{axis}", job["SDP"], axis)
         return
     reader = job["PDP_RDMA"]
-    fields = ["FLYING_MODE", "INPUT_DATA", "SPLIT_NUM", "CUBE_IN_HEIGHT", "CUBE_IN_CHANNEL"]
+    fields = ["INPUT_DATA", "SPLIT_NUM", "CUBE_IN_HEIGHT", "CUBE_IN_CHANNEL"]
     if pdp["SPLIT_NUM"]:
         parts = _PARTS if pdp["SPLIT_NUM"] > 1 else _PARTS[::2]
         fields += ["KERNEL_WIDTH", "KERNEL_STRIDE_WIDTH", *(f"PARTIAL_WIDTH_IN_{part}" for part in parts)]
@@ -78,7 +97,7 @@ def _(job: Job) -> Breaches:
 @RULES.add(
     "PDP",
     Evidence.RTL,
-    "The output, and each split of it, has one element for each window that fits the padded input, and every window holds some input.",
+    "The output has one element for each window that fits the padded input, and every window holds some input.",
 )
 def _(job: Job) -> Breaches:
     pdp, layer = job["PDP"], job.pdp
@@ -98,7 +117,7 @@ def _(job: Job) -> Breaches:
             yield pdp.breach(pad, "that puts the last window outside the input")
 
 
-@RULES.add("PDP", Evidence.RTL, "A split must end where its last window does, so that the next one starts at a window.")
+@RULES.add("PDP", Evidence.RTL, "A split ends where its last window does, and the next one starts inside the input.")
 def _(job: Job) -> Breaches:
     pdp, layer = job["PDP"], job.pdp
     kernel, stride = layer.kernel[1], layer.stride[1]
@@ -106,12 +125,14 @@ def _(job: Job) -> Breaches:
         _PARTS[:2], layer.splits[:-1], (kernel - stride - layer.padding[1], 0), strict=False
     ):
         yield from pdp.must_be(f"PARTIAL_WIDTH_IN_{part}", width * stride + extra - 1, f" for {width} outputs")
+    if len(layer.splits) > 1 and layer.splits[0][1] * stride < layer.padding[1]:
+        yield pdp.breach("PARTIAL_WIDTH_OUT_FIRST", "the second split would start in the left padding")
 
 
 @RULES.add(
     "PDP",
     Evidence.RTL,
-    "The line buffer limits the width of the output or of a split: 128, 64, 32 or 16 as 1, 2, up to 4 or up to 8 output rows overlap.",
+    "The line buffer holds 128 columns of one output row, or 64 of two that overlap, 32 of four or 16 of eight.",
 )
 def _(job: Job) -> Breaches:
     pdp, layer = job["PDP"], job.pdp
