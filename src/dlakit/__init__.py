@@ -1,1 +1,35 @@
 """Take a trained CNN to an edge accelerator, and show that it is right."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dlakit.base.errors import Error
+
+if TYPE_CHECKING:
+    from dlakit import nvdla
+    from dlakit._api import compile, load_program
+    from dlakit._model import Model, load_model
+    from dlakit.backend.program import Program
+    from dlakit.data.preprocessing import Preprocessing
+
+__all__ = ["Error", "Model", "Preprocessing", "Program", "compile", "load_model", "load_program", "nvdla"]
+
+# Loaded on first use, so that a command starts without the packages that it does not need.
+_HOMES = {
+    "Model": "dlakit._model",
+    "Preprocessing": "dlakit.data.preprocessing",
+    "Program": "dlakit.backend.program",
+    "compile": "dlakit._api",
+    "load_model": "dlakit._model",
+    "load_program": "dlakit._api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'dlakit' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name) if name in _HOMES else import_module(f"dlakit.{name}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

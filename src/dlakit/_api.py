@@ -1,0 +1,77 @@
+"""The public functions that join the packages."""
+
+from dlakit._model import Model
+from dlakit.backend.program import Program
+from dlakit.base.errors import OptionError
+from dlakit.base.files import PathLike, read_bytes
+from dlakit.data.datasets import Data, DataSet, open_data
+from dlakit.data.preprocessing import Preprocessing, with_default_order
+from dlakit.nvdla import runtime
+from dlakit.nvdla.compiler.target import DEFAULT_SRAM_SIZE, Target
+from dlakit.nvdla.hardware.configs import resolve_target
+from dlakit.quantize.tables import Table, read_table, write_table
+
+
+def compile(
+    model: Model,
+    *,
+    target: PathLike,
+    calibration: Data | None = None,
+    calibration_table: PathLike | None = None,
+    precision: str = "int8",
+    allow_fallback: bool = False,
+    preprocessing: Preprocessing | None = None,
+    input_format: str = "feature",
+    sram_size: int = DEFAULT_SRAM_SIZE,
+    save_calibration_table: PathLike | None = None,
+) -> Program:
+    """Compile a model for an NVDLA configuration, given by its name or its `.spec` file.
+
+    int8 needs `calibration` (a float batch, a dict of them, uint8 pictures, or the path of a data set) or a
+    `calibration_table`, unless the model has its own scales. `preprocessing` is applied to pictures, and is stored.
+    """
+    from dlakit.nvdla.compiler import binding, image_input, lowering, planning, scales
+
+    if not isinstance(model, Model):
+        raise OptionError(f"the model is a {type(model).__name__}. Pass what dlakit.load_model returns.")
+    machine = Target(resolve_target(target), precision, input_format, sram_size)
+    graph, store = model._graph, model._weights()
+    preprocessing = with_default_order(preprocessing, "bgr" if model._format == "caffe" else "rgb")
+    brightest = image_input.pixel_ranges(graph, preprocessing)
+    source = _calibration_source(model, calibration, calibration_table, preprocessing)
+
+    placement = lowering.place(graph, machine)
+    if not allow_fallback:
+        placement.require_whole(graph, machine.config.name)
+    plan = planning.plan(graph, machine, placement)
+    chosen = scales.choose_scales(plan, store, source, brightest)
+    program = runtime.load(binding.bind(plan, store, chosen, preprocessing))
+
+    image_input.give_notices(plan, program.inputs, preprocessing)
+    if save_calibration_table is not None:
+        write_table(save_calibration_table, graph, scales.source_ranges(plan, store, chosen, source))
+    return program
+
+
+def _calibration_source(
+    model: Model, calibration: Data | None, table: PathLike | None, preprocessing: Preprocessing
+) -> DataSet | Table | None:
+    if calibration is None:
+        return None if table is None else read_table(table)
+    if table is not None:
+        raise OptionError("both calibration data and a table were given. Pass --calibrate or --calibration-table.")
+    return open_data(calibration, {tensor.name: tensor.shape for tensor in model.inputs}, preprocessing)
+
+
+def load_program(
+    path: PathLike,
+    *,
+    target: PathLike | None = None,
+    calibration_table: PathLike | None = None,
+    preprocessing: Preprocessing | None = None,
+) -> Program:
+    """Read a compiled program. NVIDIA's loadables store no target, scales or preprocessing, so those can be given."""
+    data = read_bytes(path)
+    return runtime.load(
+        data, name=str(path), target=target, calibration_table=calibration_table, preprocessing=preprocessing
+    )

@@ -1,0 +1,137 @@
+"""Binds weights and scales to a plan, and writes the loadable."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from dlakit.backend.tensors import quantize
+from dlakit.base.progress import track
+from dlakit.data.preprocessing import Preprocessing
+from dlakit.graph import ops
+from dlakit.graph.core import Node
+from dlakit.graph.parameters import Store
+from dlakit.nvdla.compiler import fixed_point, half_float
+from dlakit.nvdla.compiler.lowering import HostPiece
+from dlakit.nvdla.compiler.memory import Area
+from dlakit.nvdla.compiler.operations import PIXEL_FORMATS, Constants, Operations
+from dlakit.nvdla.compiler.passes import Pass, SdpPass
+from dlakit.nvdla.compiler.planning import Plan
+from dlakit.nvdla.compiler.scales import Scales
+from dlakit.nvdla.compiler.tiling import Tile
+from dlakit.nvdla.compiler.views import View
+from dlakit.nvdla.loadable.builder import Chain, HostTask, Region, Softmax, Stage, build_loadable
+from dlakit.nvdla.loadable.descriptors import PixelFormat
+from dlakit.nvdla.loadable.metadata import Probe
+from dlakit.nvdla.loadable.stored import Step, StoredTensor
+
+
+def bind(plan: Plan, store: Store, scales: Scales, preprocessing: Preprocessing | None) -> memoryview:
+    binder = _Binder(plan, store, scales)
+    lowered, schedule = plan.lowered, plan.schedule
+    stages: list[Stage] = []
+    stages_before = [0]
+    for step, tiles in track(zip(schedule.passes, plan.tiles, strict=True), "Compiling", len(plan.tiles)):
+        stages += binder.stages(step, tiles)
+        stages_before.append(len(stages))
+    probes = [
+        Probe(binder.stored(name, view), stages_before[schedule.complete[view.cube]] - 1)
+        for name, view in lowered.views.items()
+        if view.cube in schedule.complete
+    ]
+    outputs = [replace(view, cube=cube) for view, cube in zip(lowered.outputs, schedule.outputs, strict=True)]
+    data = binder.constants.data
+    return build_loadable(
+        plan.target.config,
+        [
+            Region(len(data), data) if area == Area.CONSTANTS else Region(size)
+            for area, size in plan.memory.sizes.items()
+        ],
+        stages,
+        inputs=binder.all_stored(lowered.source.inputs, lowered.inputs),
+        outputs=binder.all_stored(lowered.source.outputs, outputs),
+        precision=plan.target.precision,
+        preprocessing=preprocessing,
+        probes=probes,
+    )
+
+
+class _Binder:
+    def __init__(self, plan: Plan, store: Store, scales: Scales) -> None:
+        self.plan, self.store, self.scales = plan, store, scales
+        self.arithmetic = fixed_point if plan.target.quantized else half_float
+        self.regions: Mapping[Area | str, int] = {region: index for index, region in enumerate(plan.memory.sizes)}
+        self.constants = Constants(plan.memory.sizes[Area.CONSTANTS])
+        self.operations = Operations(plan, scales.encodings, self.regions, self.constants)
+        for node in plan.lowered.graph.nodes:
+            if isinstance(node.op, ops.Constant):
+                self._write_constant(node)
+
+    def stages(self, step: Pass, tiles: tuple[Tile, ...]) -> Iterator[Stage]:
+        layers = tuple(layer.name for layer in step.layers)
+        if isinstance(step, HostPiece):
+            from dlakit.frontends.onnx import write_onnx
+
+            inputs, outputs = (
+                self.all_stored(step.graph.inputs, step.inputs),
+                self.all_stored(step.graph.outputs, step.outputs),
+            )
+            yield HostTask(write_onnx(step.graph, self.store), inputs, outputs, layers)
+            return
+        if isinstance(step, SdpPass):
+            setting = self.arithmetic.sdp_setting(step, self.plan, self.scales, self.store)
+            chains = self.operations.of_sdp(step, tiles, setting)
+        elif isinstance(step.node.op, ops.Softmax):
+            yield Softmax(self._cube(step.source), self._cube(step.output), layers)
+            return
+        elif isinstance(step.node.op, ops.Pool):
+            chains = self.operations.of_pdp(step, tiles)
+        else:
+            chains = self.operations.of_cdp(step, tiles, self.arithmetic.cdp_setting(step, self.scales, self.store))
+        yield from (Chain(operations, layers) for operations in chains)
+
+    def all_stored(self, names: Iterable[str], views: Iterable[View]) -> tuple[StoredTensor, ...]:
+        return tuple(self.stored(name, view) for name, view in zip(names, views, strict=True))
+
+    def stored(self, name: str, view: View) -> StoredTensor:
+        """Where a tensor of the source graph is kept."""
+        steps: list[Step] = []
+        shape = self.plan.schedule.shapes[view.cube]
+        for step in view.steps:
+            shape = step.output_shape(shape)
+            steps.append(("reshape", shape) if isinstance(step, ops.Reshape) else ("transpose", step.axes))
+        while steps and steps[-1][0] == "reshape":
+            steps.pop()
+        return replace(
+            self._cube(view.cube), name=name, shape=self.plan.lowered.source.shapes[name], steps=tuple(steps)
+        )
+
+    def _cube(self, cube: str) -> StoredTensor:
+        plan, place, encoding = self.plan, self.plan.memory.places[cube], self.scales.encodings[cube]
+        image = cube in plan.lowered.images
+        return StoredTensor(
+            name=cube,
+            region=self.regions[place.region],
+            offset=place.offset,
+            channels=place.shape[0],
+            height=place.shape[1],
+            width=place.shape[2],
+            line_stride=place.line_stride,
+            surface_stride=place.surface_stride,
+            dtype="float32" if cube in plan.schedule.floats else "int8" if plan.target.quantized else "float16",
+            pixel_format=PIXEL_FORMATS[plan.target.itemsize, place.atom] if image else PixelFormat.FEATURE,
+            scale=encoding.scale,
+            zero_point=encoding.zero_point,
+            shape=(1, *place.shape),
+        )
+
+    def _write_constant(self, node: Node) -> None:
+        place, encoding = self.plan.memory.places[node.output], self.scales.encodings[node.output]
+        values = node.parameters["value"].value(self.store).reshape(place.shape)
+        wide = node.output in self.plan.schedule.wide
+        dtype = np.dtype("float16" if not self.plan.target.quantized else "int16" if wide else "int8")
+        stored = quantize(values, dtype, encoding.scale, encoding.zero_point)
+        surfaces = np.pad(stored, ((0, -len(stored) % place.atom), (0, 0), (0, 0))).reshape(
+            -1, place.atom, *place.shape[1:]
+        )
+        self.constants.data[place.offset : place.offset + place.size] = surfaces.transpose(0, 2, 3, 1).tobytes()

@@ -1,0 +1,204 @@
+"""Turns real factors into the int16 multipliers and shifts of the SDP and the CDP.
+
+Between the SDP's stages a value is an int32 count of some real `unit`, chosen to be about 1/256 of an output step.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from dlakit.base.arrays import Array
+from dlakit.graph import ops
+from dlakit.graph.composite import Curve
+from dlakit.graph.parameters import Store
+from dlakit.nvdla.compiler import luts, settings
+from dlakit.nvdla.compiler.passes import SdpPass, UnitPass
+from dlakit.nvdla.compiler.planning import Plan
+from dlakit.nvdla.compiler.scales import STEP_COUNTS, Scales, unit_for
+from dlakit.nvdla.compiler.settings import SdpSetting, StageSetting, constant_stage, rectifier
+from dlakit.nvdla.loadable.descriptors import Activation, Cdp, Converter, Cube, Per, Precision
+from dlakit.quantize.derivation import curve_values
+from dlakit.quantize.encoding import Encoding
+from dlakit.quantize.tables import Range
+
+INT16_MAX = 2**15 - 1
+_LUT_FRACTION = 64
+_MOST_SHIFT = 47
+_MOST_CDP_SHIFT = 31
+# A bias is an int16 shifted by one amount for the whole layer. Kernels with tiny weights would need a shift that
+# ruins the others' biases, so their weights get a coarser scale: this keeps every bias within 1/32 of an output step.
+_BIAS_STEPS = 2048
+
+
+def sdp_setting(step: SdpPass, plan: Plan, scales: Scales, store: Store) -> SdpSetting:
+    source, result = scales.encodings[step.source], scales.encodings[step.result]
+    unit = unit_for(step, scales.ranges, result)
+    if step.conv:
+        kernels, bias = settings.kernels_and_bias(step, store)
+        factors = _largest_weights(kernels) / 127 * source.scale
+    else:
+        factors, bias = settings.affine_terms(step, store)
+        factors = factors * source.scale
+    # No unit can be finer than the multiplier's range allows.
+    least = float(np.abs(factors).max()) / (INT16_MAX - 1)
+    bn, first_unit, unit, offset = _second_stage(step, plan, scales, store, unit, least)
+    if step.bias_precedes_operand:
+        bias, offset = bias - offset * unit, 0
+
+    weights, activation = None, rectifier(step.rectify_first)
+    if step.conv:
+        weights, bs = _convolution_stage(step, scales, kernels, bias, factors, first_unit)
+    elif step.affine:
+        multipliers, shift = _multipliers(factors / unit)
+        bs = constant_stage(Precision.INT16, mul_operand=multipliers, shift=shift)
+        addends, alu_shift = _addends(bias / unit - np.ldexp(multipliers, -shift) * source.zero_point)
+        bn = constant_stage(
+            Precision.INT16, alu_operand=addends, alu_shift=alu_shift, activation=rectifier(step.rectify_second)
+        )
+    else:
+        multipliers, shift = _multipliers(factors / first_unit)
+        zero = np.array(-source.zero_point)
+        bs = constant_stage(
+            Precision.INT16, alu_operand=zero, mul_operand=multipliers, shift=shift, activation=activation
+        )
+
+    lut = None
+    if step.curve:
+        curve, step_in, step_out = step.curve.op, unit, result.scale / _LUT_FRACTION
+        assert isinstance(curve, Curve)
+        looked_up = scales.ranges[step.curve.inputs[0]]
+        domain = Range(looked_up.low / unit, looked_up.high / unit)
+        lut = luts.integer_lut(lambda counts: curve_values(curve, store, counts * step_in) / step_out, domain)
+        unit = step_out
+    return SdpSetting(weights, bs, bn, lut, _converter(unit, offset, result, _MOST_SHIFT))
+
+
+def _second_stage(
+    step: SdpPass, plan: Plan, scales: Scales, store: Store, unit: float, least: float
+) -> tuple[StageSetting, float, float, int]:
+    """BN's setting, the units before and after it, and the count that stands for zero after it."""
+    if step.operand:
+        operand, wide = scales.encodings[step.operand], step.operand in plan.schedule.wide
+        precision, bits = (Precision.INT16, 15) if wide else (Precision.INT8, 7)
+        per = Per.ELEMENT if plan.schedule.shapes[step.operand] == plan.schedule.shapes[step.result] else Per.CHANNEL
+        operand_step = operand.scale * step.operand_gain
+        if step.combination == "mul":
+            before = max(unit / (operand_step * 2**bits), least)
+            return settings.tensor_stage(step, precision, per, shift=bits), before, before * operand_step * 2**bits, 0
+        # An operand too small to move the result must not make the unit so fine that the sum overflows.
+        operand_step = max(operand_step, unit / 4, least)
+        shift = min(math.floor(math.log2(operand_step / max(unit / 2, least))), 29 - bits)
+        unit = operand_step / 2 ** max(shift, 0)
+        return (
+            settings.tensor_stage(step, precision, per, max(shift, 0)),
+            unit,
+            unit,
+            operand.zero_point << max(shift, 0),
+        )
+
+    unit, bn = max(unit, least), StageSetting()
+    if step.second and isinstance(step.second.op, ops.Clip):
+        alu, bound = settings.clip_bound(step.second.op)
+        addends, shift = _addends(np.clip(np.array(bound / unit), -(2**30), 2**30))
+        activation = rectifier(step.rectify_second)
+        bn = constant_stage(Precision.INT16, alu_operand=addends, alu=alu, alu_shift=shift, activation=activation)
+    elif step.second:
+        multipliers, shift = _multipliers(settings.negative_slopes(step.second, store))
+        bn = constant_stage(Precision.INT16, mul_operand=multipliers, shift=shift, activation=Activation.PRELU)
+    return bn, unit, unit, 0
+
+
+def _largest_weights(kernels: Array) -> Array:
+    flat = kernels.reshape(len(kernels), -1)
+    return np.asarray(np.maximum(flat.max(axis=1), -flat.min(axis=1)), np.float64)
+
+
+def _convolution_stage(
+    step: SdpPass, scales: Scales, kernels: Array, bias: Array, factors: Array, unit: float
+) -> tuple[Array, StageSetting]:
+    """The int8 weights, and BS, which adds the bias and takes each kernel's sum to `unit`.
+
+    Each multiplier is rounded first, and the kernel's scale made to suit it, so that it adds no error of its own.
+    """
+    assert step.conv
+    source = scales.encodings[step.source]
+    largest = max(float(factors.max()), unit * 2.0**-30)
+    share = np.abs(bias) / max(_BIAS_STEPS * STEP_COUNTS * unit, float(np.abs(bias).max()))
+    gains = np.maximum(factors, largest * share) / unit
+    shift = _shift_for(largest / unit)
+    multipliers = np.clip(np.ceil(np.ldexp(gains, shift)), 1, INT16_MAX)
+    sum_units = np.ldexp(multipliers, -shift) * unit
+    weight_scales = (sum_units / source.scale).astype(np.float32).reshape(-1, 1, 1, 1)
+
+    exact = kernels / weight_scales
+    if statistics := scales.windows.get(step.conv.output):
+        weights = statistics.round(exact)
+        bias = bias + statistics.mean_response(exact - weights) * weight_scales.ravel()
+    else:
+        weights = np.clip(np.rint(exact, out=exact), -127, 127, out=exact)
+    integers = weights.astype(np.int8)
+    addends, alu_shift = _addends(bias / sum_units - source.zero_point * integers.sum(axis=(1, 2, 3), dtype=np.int64))
+    activation = rectifier(step.rectify_first)
+    return integers, constant_stage(
+        Precision.INT16,
+        alu_operand=addends,
+        mul_operand=multipliers,
+        alu_shift=alu_shift,
+        shift=shift,
+        activation=activation,
+    )
+
+
+def _shift_for(largest: float, most: int = _MOST_SHIFT) -> int:
+    """The longest shift that leaves the multiplier of such a factor an int16."""
+    return min(most, max(0, math.floor(math.log2((INT16_MAX - 1) / largest)))) if largest else 0
+
+
+def _multipliers(factors: Array, most_shift: int = _MOST_SHIFT) -> tuple[Array, int]:
+    shift = _shift_for(float(np.abs(factors).max()), most_shift)
+    return np.clip(np.rint(np.ldexp(np.asarray(factors, np.float64), shift)), -INT16_MAX, INT16_MAX), shift
+
+
+def _addends(counts: Array) -> tuple[Array, int]:
+    """int16 operands, and the left shift that brings them nearest to these counts."""
+    shift = max(0, math.ceil(math.log2(max(float(np.abs(counts).max()), 1) / INT16_MAX)))
+    return np.rint(np.ldexp(counts, -shift)), shift
+
+
+def _converter(unit: float, zero: int, result: Encoding, most_shift: int) -> Converter:
+    """From counts of `unit`, in which `zero` stands for 0, to the result's grid."""
+    multiplier, shift = _multipliers(np.array(unit / result.scale), most_shift)
+    scale = max(int(multiplier), 1)
+    offset = zero - round(result.zero_point * 2**shift / scale)
+    spare = min(shift, (scale & -scale).bit_length() - 1)
+    return Converter(scale=scale >> spare, shift=shift - spare, enable=True, offset=offset)
+
+
+def cdp_setting(step: UnitPass, scales: Scales, store: Store) -> Cdp:
+    """Without its cubes."""
+    op, source, result = step.node.op, scales.encodings[step.source], scales.encodings[step.output]
+    blank = Cdp(src=Cube(), dst=Cube())
+    if isinstance(op, Curve):
+        values = curve_values(op, store, (np.arange(-128.0, 128) - source.zero_point) * source.scale)
+        stored = np.clip(
+            np.rint(np.nan_to_num(values, posinf=1e30, neginf=-1e30) / result.scale) + result.zero_point, -128, 127
+        )
+        return replace(blank, lut=luts.exact_lut(stored), bypass_square_sum=True, bypass_multiplier=True)
+    assert isinstance(op, ops.Lrn)
+    reach = max(127 - source.zero_point, 128 + source.zero_point)
+
+    def factor(squares: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return np.asarray((op.bias + op.alpha / op.size * source.scale**2 * squares) ** -op.beta)
+
+    domain = Range(0, op.size * reach**2)
+    # The second bound keeps the output converter's offset within its 25 bits.
+    gain = min(INT16_MAX / float(np.nanmax(factor(np.array([1.0, domain.high])))), 2**16 * source.scale / result.scale)
+    return replace(
+        blank,
+        lut=luts.integer_lut(lambda squares: gain * factor(squares), domain),
+        local_size=op.size,
+        in_converter=Converter(enable=True, offset=source.zero_point),
+        out_converter=_converter(source.scale / gain, 0, result, _MOST_CDP_SHIFT),
+    )

@@ -1,0 +1,170 @@
+"""Rewrites pooling and reductions of any size for the PDP, or as convolutions."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from dlakit.base.arrays import Array, ceil_div
+from dlakit.graph import ops
+from dlakit.graph.parameters import literal
+from dlakit.nvdla.compiler import limits
+from dlakit.nvdla.compiler.convolutions import Filter, convolve
+from dlakit.nvdla.compiler.cubes import CHANNELS, ROWS, Cubes
+from dlakit.nvdla.compiler.target import MAX_POOL_KERNEL, MAX_STRIDE
+
+# A mean over more pixels a side than this is taken in stages, which keeps the kernels small.
+_LARGEST_MEAN = 2 * MAX_STRIDE
+
+
+def pool(cubes: Cubes, x: str, op: ops.Pool) -> str:
+    sizes, results = cubes.shape(x)[ROWS:], op.output_shape(cubes.shape(x))[ROWS:]
+    taps = [_taps(op.window, axis, results[axis]) for axis in (0, 1)]
+    if all(np.array_equal(taps[axis], [range(sizes[axis])]) for axis in (0, 1)):
+        return reduce_axes(cubes, x, "max" if op.kind == "max" else "mean", (2, 3))
+    overrun = [max(0, int(taps[axis].max()) + 1 - sizes[axis]) for axis in (0, 1)]
+    window = replace(op.window, pad_after=(overrun[0], overrun[1]))
+    counts = [_counts(op, axis, taps[axis], sizes[axis]) for axis in (0, 1)]
+    limits.EMPTY_WINDOW.require(all(count.all() for count in counts), "one of its windows lies wholly in the padding")
+    direct = cubes.target.config.has_pdp and _suits_pdp(window)
+    if op.kind == "max":
+        if direct:
+            return cubes.emit(ops.Pool("max", window), x)
+        return reduce(lambda partial, axis: _max_along(cubes, partial, axis, window, taps[axis]), (0, 1), x)
+
+    area = window.kernel[0] * window.kernel[1]
+    x = cubes.emit(ops.Pool("average", window), x) if direct else _weighted_sum(cubes, x, window, results, 1 / area)
+    # The hardware always divides by the whole window, so windows at the edge are put right afterwards.
+    correction = area / np.outer(*counts)
+    if (correction == 1).all():
+        return x
+    shape = cubes.shape(x)
+    factors = cubes.emit(ops.Constant(shape), value=literal("edges", np.broadcast_to(correction, shape)))
+    result = cubes.emit(ops.Elementwise("mul"), x, factors)
+    cubes.averages.add(result)
+    return result
+
+
+def _taps(window: ops.Window, axis: int, results: int) -> Array:
+    """The input index of each tap (across) of each window (down)."""
+    starts = np.arange(results) * window.stride[axis] - window.pad_before[axis]
+    return np.add.outer(starts, np.arange(window.kernel[axis]) * window.dilation[axis])
+
+
+def _counts(op: ops.Pool, axis: int, taps: Array, size: int) -> Array:
+    padded = op.kind == "average" and op.count_padding
+    first, end = (-op.window.pad_before[axis], size + op.window.pad_after[axis]) if padded else (0, size)
+    return np.asarray(((taps >= first) & (taps < end)).sum(axis=1))
+
+
+def _suits_pdp(window: ops.Window) -> bool:
+    return all(
+        max(window.pad_before[axis], window.pad_after[axis])
+        < window.extent(axis)
+        == window.kernel[axis]
+        <= MAX_POOL_KERNEL
+        and window.stride[axis] <= MAX_STRIDE
+        for axis in (0, 1)
+    )
+
+
+def _weighted_sum(cubes: Cubes, x: str, window: ops.Window, results: tuple[int, ...], factor: float) -> str:
+    channels = cubes.shape(x)[CHANNELS]
+    weight = literal("mean", np.broadcast_to(factor, (channels, 1, *window.kernel)))
+    first_new = len(cubes.builder.nodes)
+    result = convolve(cubes, x, Filter.sliding(weight, None, results, window, channels))
+    cubes.averages.update(node.output for node in cubes.builder.nodes[first_new:] if isinstance(node.op, ops.Conv))
+    return result
+
+
+def _max_along(cubes: Cubes, x: str, axis: int, window: ops.Window, taps: Array) -> str:
+    size, kernel = cubes.shape(x)[ROWS + axis], window.kernel[axis]
+    if window.extent(axis) > kernel:
+        # A tap in the padding reads another tap of its window instead, which cannot change a maximum.
+        inside = (taps >= 0) & (taps < size)
+        taps = np.where(inside, taps, taps[np.arange(len(taps)), inside.argmax(axis=1)][:, None])
+        parts = [cubes.take(x, ROWS + axis, column.tolist()) for column in taps.T]
+        return reduce(lambda best, part: cubes.emit(ops.Elementwise("max"), best, part), parts)
+    before, after, stride = window.pad_before[axis], window.pad_after[axis], window.stride[axis]
+    while kernel > MAX_POOL_KERNEL:
+        # Sliding maxima of 8 and then of k - 7 pixels make one of k.
+        pads = (min(before, MAX_POOL_KERNEL - 1), min(after, MAX_POOL_KERNEL - 1))
+        x = _max_pool(cubes, x, axis, MAX_POOL_KERNEL, 1, pads)
+        kernel, before, after = kernel - MAX_POOL_KERNEL + 1, before - pads[0], after - pads[1]
+    if stride <= MAX_STRIDE:
+        return _max_pool(cubes, x, axis, kernel, stride, (before, after))
+    x = _max_pool(cubes, x, axis, kernel, 1, (before, after))
+    return cubes.take(x, ROWS + axis, range(0, len(taps) * stride, stride))
+
+
+def _max_pool(cubes: Cubes, x: str, axis: int, kernel: int, stride: int, pads: ops.Pair) -> str:
+    if kernel == stride == 1:
+        return x
+
+    def along(value: int, other: int) -> ops.Pair:
+        return (other, value) if axis else (value, other)
+
+    window = ops.Window(along(kernel, 1), along(stride, 1), (1, 1), along(pads[0], 0), along(pads[1], 0))
+    return _pdp_max(cubes, x, window)
+
+
+def _pdp_max(cubes: Cubes, x: str, window: ops.Window) -> str:
+    config = cubes.target.config
+    limits.NO_PDP.require(config.has_pdp, f"it takes the maximum of pixels on {config.name}")
+    return cubes.emit(ops.Pool("max", window), x)
+
+
+def reduce_axes(cubes: Cubes, x: str, kind: str, axes: Collection[int]) -> str:
+    """The mean, sum, maximum or minimum over axes of the cube, which stay with a size of 1."""
+    if kind == "min":
+        return cubes.scale(reduce_axes(cubes, cubes.scale(x, -1), "max", axes), -1)
+    if kind == "sum":
+        count = np.prod([cubes.shape(x)[axis] for axis in axes])
+        return cubes.scale(reduce_axes(cubes, x, "mean", axes), float(count))
+    x = _reduce_pixels(cubes, x, kind, axes)
+    return _reduce_channels(cubes, x, kind) if CHANNELS in axes else x
+
+
+def _reduce_pixels(cubes: Cubes, x: str, kind: str, axes: Collection[int]) -> str:
+    """A mean is a convolution and not the PDP's work, since that would round it on the coarse grid of its input."""
+    height, width = (cubes.shape(x)[axis] if axis in axes else 1 for axis in (2, 3))
+    remaining = float(height * width)
+    while height * width > 1:
+        last = max(height, width) <= (_LARGEST_MEAN if kind == "mean" else MAX_POOL_KERNEL)
+        kernel = (height, width) if last else (min(height, MAX_STRIDE), min(width, MAX_STRIDE))
+        window = ops.Window(kernel, (1, 1) if last else kernel, pad_after=(-height % kernel[0], -width % kernel[1]))
+        if kind == "max":
+            x = _pdp_max(cubes, x, window)
+        else:
+            divisor = remaining if last else kernel[0] * kernel[1]
+            results = tuple(window.positions(axis, cubes.shape(x)[ROWS + axis]) for axis in (0, 1))
+            x, remaining = _weighted_sum(cubes, x, window, results, 1 / divisor), remaining / divisor
+        height, width = ceil_div(height, kernel[0]), ceil_div(width, kernel[1])
+    return x
+
+
+def _reduce_channels(cubes: Cubes, x: str, kind: str) -> str:
+    channels = cubes.shape(x)[CHANNELS]
+    if kind == "mean":
+        return mix_channels(cubes, x, np.full((1, channels), 1 / channels))
+    while channels > 1:
+        half = ceil_div(channels, 2)
+        halves = (cubes.take(x, CHANNELS, range(start, start + half)) for start in (0, channels - half))
+        x, channels = cubes.emit(ops.Elementwise("max"), *halves), half
+    return x
+
+
+def mix_channels(cubes: Cubes, x: str, shares: Array) -> str:
+    """Means across channels: each row of `shares` gives one output channel."""
+    height, width = cubes.shape(x)[ROWS:]
+    result = convolve(cubes, x, Filter(literal("mean", shares[:, :, None, None]), None, (height, width)))
+    cubes.averages.add(result)
+    return result
+
+
+def mean_of_neighbours(cubes: Cubes, x: str, size: int) -> str:
+    """The mean over size x size pixels around each one, on a grid of its own."""
+    before = (size - 1) // 2
+    window = ops.Window((size, size), pad_before=(before, before), pad_after=(size - 1 - before,) * 2)
+    return _weighted_sum(cubes, x, window, cubes.shape(x)[ROWS:], 1 / size**2)

@@ -1,0 +1,65 @@
+"""What the compiler is asked to build for."""
+
+from dataclasses import dataclass
+
+from dlakit.base.errors import OptionError, UnsupportedError, check_choice
+from dlakit.nvdla.hardware.configs import CONFIGS, Config
+
+PRECISIONS = ("int8", "fp16")
+INPUT_FORMATS = ("feature", "image")
+DEFAULT_SRAM_SIZE = 512 * 1024
+
+# What one operation's registers hold, on every configuration. Larger layers are rewritten or tiled.
+MAX_SIZE = 8192
+MAX_KERNEL = 32
+MAX_DILATION = 32
+MAX_PADDING = 31
+MAX_POOL_KERNEL = 8
+# The PDP's register holds 16, but NVIDIA's driver refuses more than 8.
+MAX_STRIDE = 8
+LRN_SIZES = (3, 5, 7, 9)
+# Without calibration, an fp16 LRN's table covers alpha * mean of squares up to this many times its bias.
+LRN_REACH = 256
+
+
+@dataclass(frozen=True)
+class Target:
+    config: Config
+    precision: str = "int8"
+    input_format: str = "feature"
+    sram_size: int = DEFAULT_SRAM_SIZE
+    """The bytes that a program may use, if the configuration has an SRAM port. The chip around it decides that."""
+
+    def __post_init__(self) -> None:
+        check_choice("precision", self.precision, PRECISIONS)
+        check_choice("input format", self.input_format, INPUT_FORMATS)
+        if not isinstance(self.sram_size, int) or self.sram_size < 0:
+            raise OptionError(f"the SRAM size is {self.sram_size!r}. Give a number of bytes, or 0 to use none.")
+        if self.precision not in self.config.precisions:
+            others = ", ".join(name for name, config in CONFIGS.items() if self.precision in config.precisions)
+            raise OptionError(
+                f"{self.config.name} has no {self.precision} arithmetic: it computes in int8 alone. "
+                f"Pass --precision int8 with calibration data, or --target {others}."
+            )
+        if not (self.config.has_bs and self.config.has_bn):
+            raise UnsupportedError(
+                f"{self.config.name} lacks the SDP's BS or BN stage, and the compiler needs both to scale and add. "
+                "Enable them in the specification."
+            )
+
+    @property
+    def quantized(self) -> bool:
+        return self.precision == "int8"
+
+    @property
+    def itemsize(self) -> int:
+        return 1 if self.quantized else 2
+
+    @property
+    def atom(self) -> int:
+        """Channels in an atom of feature data. Only at multiples of this can a tensor be cut or joined for free."""
+        return self.config.atom_channels(self.itemsize)
+
+    def can_weigh_operand(self, factor: float) -> bool:
+        """The SDP cannot multiply a tensor that it adds. In int8, the choice of unit gives a positive factor."""
+        return factor > 0 if self.quantized else factor == 1

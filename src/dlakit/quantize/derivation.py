@@ -1,0 +1,104 @@
+"""Ranges that follow from others: a ReLU's or a pool's from its input's, and so on."""
+
+import math
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from dlakit.base.arrays import Array
+from dlakit.executor import Executor, evaluate
+from dlakit.graph import ops
+from dlakit.graph.composite import Curve
+from dlakit.graph.core import Graph, Node
+from dlakit.graph.parameters import Store
+from dlakit.quantize.tables import Range
+
+UNKNOWN = Range(-math.inf, math.inf)
+_KEEP_VALUES = (ops.Identity, ops.Slice, ops.Gather, ops.Reshape, ops.Transpose, ops.Upsample, ops.Pad, ops.Pool)
+_CURVE_SAMPLES = 1021
+# A partial sum can pass the final one, which is all that a table tells of it.
+_PARTIAL_SUM_MARGIN = 2.0
+
+
+def is_known(values: Range) -> bool:
+    return math.isfinite(values.high - values.low)
+
+
+def grid_range(op: ops.FakeQuantize) -> Range:
+    return Range((op.low - op.zero_point) * op.scale, (op.high - op.zero_point) * op.scale)
+
+
+def curve_values(curve: Curve, store: Store, x: Array) -> Array:
+    """The curve at each of `x`, which is flat."""
+    graph = curve.graph
+    return np.asarray(dict(Executor(graph, store).tensors({graph.inputs[0]: x[None]}))[graph.outputs[0]][0], np.float64)
+
+
+def derive_ranges(
+    graph: Graph, store: Store, given: Mapping[str, Range], *, averages: Collection[str], named: Collection[str]
+) -> dict[str, Range]:
+    """A range for every tensor: the given one, narrowed to what its inputs allow. It is infinite where none follows.
+
+    `averages` stay within their input's range. Tensors that are not `named` are a compiler's own, which no table
+    lists, so they are judged by the result that they lead to.
+    """
+    ranges = _forward(graph, store, given, averages)
+    guesses: dict[str, Range] = {}
+    hints: dict[str, tuple[Range, bool]] = {}
+    for node in reversed(graph.nodes):
+        hint = (ranges[node.output], False) if is_known(ranges[node.output]) else hints.get(node.output)
+        if hint:
+            values, summed = hint
+            if node.output not in named and not is_known(ranges[node.output]):
+                reach = values.magnitude * _PARTIAL_SUM_MARGIN
+                guesses[node.output] = Range(-reach, reach) if summed else values
+            summed = summed or not isinstance(node.op, (*_KEEP_VALUES, ops.Concat))
+            for name in node.inputs:
+                if name not in named or isinstance(node.op, ops.Relu | ops.Clip | ops.FakeQuantize):
+                    hints.setdefault(name, (values, summed))
+    return _forward(graph, store, {**given, **guesses}, averages) if guesses else ranges
+
+
+def _forward(graph: Graph, store: Store, given: Mapping[str, Range], averages: Collection[str]) -> dict[str, Range]:
+    ranges = {name: given.get(name, UNKNOWN) for name in graph.inputs}
+    for node in graph.nodes:
+        inputs = [ranges[name] for name in node.inputs]
+        bound = _with_zero(inputs[0]) if node.output in averages else _bound(node, inputs, store)
+        values = given.get(node.output, UNKNOWN)
+        narrowed = Range(max(values.low, bound.low), min(values.high, bound.high))
+        ranges[node.output] = narrowed if narrowed.low <= narrowed.high else values
+    return ranges
+
+
+def _with_zero(values: Range) -> Range:
+    return Range(min(values.low, 0.0), max(values.high, 0.0))
+
+
+def _bound(node: Node, inputs: list[Range], store: Store) -> Range:
+    match op := node.op:
+        case ops.Constant():
+            return _span(node.parameters["value"].value(store))
+        case ops.Concat() | ops.Elementwise(kind="max" | "min"):
+            return Range(min(values.low for values in inputs), max(values.high for values in inputs))
+        case ops.FakeQuantize():
+            return grid_range(op)
+        case ops.Softmax():
+            return Range(0.0, 1.0)
+        case Curve() if is_known(inputs[0]):
+            return _span(curve_values(op, store, np.linspace(inputs[0].low, inputs[0].high, _CURVE_SAMPLES)))
+        case ops.Relu() | ops.Clip() | ops.PRelu() | ops.Scale() if _is_monotone_in_pieces(node):
+            # The extremes are at the ends, or at the bend at zero.
+            points = np.array([inputs[0].low, inputs[0].high, np.clip(0, inputs[0].low, inputs[0].high)])
+            results = evaluate(node, [points.reshape(3, 1)], store)
+            return UNKNOWN if np.isnan(results).any() else Range(float(results.min()), float(results.max()))
+    return _with_zero(inputs[0]) if isinstance(op, _KEEP_VALUES) else UNKNOWN
+
+
+def _is_monotone_in_pieces(node: Node) -> bool:
+    """A Scale with a factor for each channel is left out: the channels' own ranges are not known."""
+    return not isinstance(node.op, ops.Scale) or all(math.prod(value.shape) == 1 for value in node.parameters.values())
+
+
+def _span(values: Array) -> Range:
+    finite = values[np.isfinite(values)]
+    return Range(float(finite.min()), float(finite.max())) if finite.size else Range(0.0, 0.0)

@@ -1,0 +1,96 @@
+"""Rounds a convolution's weights so that its outputs, rather than the weights themselves, change least."""
+
+import numpy as np
+
+from dlakit.base.arrays import Array, FloatArray, ceil_div
+from dlakit.executor import patches
+from dlakit.graph import ops
+
+# A kernel's weights are weighed against each other in runs of this many, which bounds both time and memory.
+RUN = 576
+# Windows that are sampled for each weight in a run.
+_WINDOWS_PER_WEIGHT = 16
+_FEWEST_WINDOWS = 4096
+# The share of the mean variance that is added to each, since a sample overstates the correlations.
+DAMPING = 0.05
+_STEP = 32
+
+
+class WindowStatistics:
+    """The mean and the covariance of the input windows that a convolution sees."""
+
+    def __init__(self, op: ops.Conv, channels: int, rows: int) -> None:
+        """`rows` is the size of the whole calibration set."""
+        self._op = op
+        self._depth = channels // op.groups * op.window.kernel[0] * op.window.kernel[1]
+        self._runs = ceil_div(self._depth, RUN)
+        self._run = ceil_div(self._depth, self._runs)
+        self._windows_per_row = ceil_div(max(_WINDOWS_PER_WEIGHT * self._run, _FEWEST_WINDOWS), rows)
+        self._random = np.random.default_rng(0)
+        self._count = 0
+        self._sum = np.zeros((op.groups, self._runs, self._run))
+        self._products = np.zeros((op.groups, self._runs, self._run, self._run), np.float32)
+        self._pending: list[Array] = []
+
+    def add(self, x: FloatArray) -> None:
+        windows = patches(x, self._op.window)
+        height, width = windows.shape[-2:]
+        for row in windows:
+            places = self._random.permutation(height * width)[: self._windows_per_row]
+            self._pending.append(row[..., places // width, places % width].reshape(self._op.groups, self._depth, -1))
+        # Few windows at a time would spend all their time on the matrix of products.
+        if sum(part.shape[-1] for part in self._pending) >= self._run // 2:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self._pending:
+            samples = self._in_runs(np.concatenate(self._pending, axis=-1))
+            self._pending = []
+            self._count += samples.shape[-1]
+            self._sum += samples.sum(axis=-1)
+            self._products += samples @ samples.swapaxes(-1, -2)
+
+    def _in_runs(self, values: Array) -> Array:
+        """From [groups, depth, n] to [groups, runs, run, n]."""
+        padded = np.pad(values, ((0, 0), (0, self._runs * self._run - self._depth), (0, 0)))
+        return padded.reshape(self._op.groups, self._runs, self._run, -1)
+
+    def mean_response(self, weights: Array) -> Array:
+        """The mean output of each of these kernels."""
+        self._flush()
+        means = (self._sum / self._count).reshape(self._op.groups, -1, 1)[:, : self._depth]
+        return (weights.reshape(self._op.groups, -1, self._depth) @ means.astype(np.float32)).ravel()
+
+    def round(self, weights: Array, gains: Array | float = 1.0) -> Array:
+        """Whole numbers from -127 to 127. Each weight in turn makes up for the errors of those rounded before it.
+
+        The kernels meet the sampled inputs divided by `gains`, which broadcasts over a kernel's weights.
+        """
+        groups = self._op.groups
+        wanted = self._in_runs(weights.reshape(groups, -1, self._depth).swapaxes(1, 2)).astype(np.float32)
+        feedback = self._feedback()
+        errors = np.zeros_like(wanted)
+        for end in range(self._run, 0, -_STEP):
+            start = max(0, end - _STEP)
+            aims = wanted[:, :, start:end] + feedback[:, :, start:end, end:] @ errors[:, :, end:]
+            for index in range(end - 1, start - 1, -1):
+                recent = feedback[:, :, index, None, index + 1 : end] @ errors[:, :, index + 1 : end]
+                rounded = np.clip(np.rint(aims[:, :, index - start] + recent[:, :, 0]), -127, 127)
+                # A zero must stay one: it may stand for a gap between channels, where memory holds anything.
+                errors[:, :, index] = wanted[:, :, index] - rounded * (wanted[:, :, index] != 0)
+        result = np.rint(wanted - errors).reshape(groups, self._runs * self._run, -1)[:, : self._depth]
+        return np.asarray(result.swapaxes(1, 2).reshape(weights.shape))
+
+    def _feedback(self) -> Array:
+        """Entry (i, j) is how much of weight j's error weight i should take on, from the covariance's LDL factors."""
+        self._flush()
+        means = self._sum / self._count
+        covariance = self._products / self._count - means[..., :, None] * means[..., None, :]
+        # The damping follows the raw second moments, so that it also covers the rounding of their sums.
+        power = np.einsum("...ii->...", self._products) / (self._count * self._run)
+        damping = power * (DAMPING + self._run / self._count * SAMPLE_DAMPING) + 1e-30
+        factor = np.linalg.cholesky(covariance + damping[..., None, None] * np.eye(self._run))
+        return np.asarray((factor / np.einsum("...ii->...i", factor)[..., None, :]).swapaxes(-1, -2), np.float32, "C")
+
+
+SAMPLE_DAMPING = 0.1
