@@ -160,6 +160,8 @@ def test_labels_from_arrays(files, labels):
         ("Digits of 2024\n\n# checked\n", '"val\\folder\\digit {}.PNG";{};\n;;\n'),
         ("", "./digit {}.PNG\t{}.0 \n"),
         ("label\n", "{1}\n"),
+        ("", "{1:e}, digit {0}.PNG, fine\n"),
+        ("id,file,Label,score\n", "{0},digit {0}.PNG,{1},1\n"),
     ],
 )
 def test_label_lists_as_people_save_them(files, top, line):
@@ -182,6 +184,8 @@ def test_list_selects_its_files_and_says_so(files, caplog):
     [
         ("digit 0.PNG 1\ndigit 1.PNG cat\n", "line 2: 'digit 1.PNG cat'"),
         ("digit 0.PNG -1\n", "line 1"),
+        ("file,label\ndigit 0.PNG,n/a\ndigit 1.PNG,1\n", "line 2"),
+        ("digit 0.PNG,1,2\n", "does not give one file one class"),
         ("digit 0.PNG 1\ndigit 0.PNG 2\n", "two labels, 1 and 2"),
         ("other.png 1\n", "names none of the images"),
         ("1\n2\n", "has 2 labels, and the data has 7 items"),

@@ -84,7 +84,8 @@ def command(
         _notice_unusual_order(compiled, default_channel_order(source))
     if output:
         write_npz(output, {name: np.concatenate(parts) for name, parts in comparison.dumps.items()})
-    layers, divergence = layer_results(graph, comparison.measurements), first_divergence(graph, comparison.measurements)
+    layers = layer_results(graph, comparison.measurements)
+    divergence = first_divergence(graph, comparison.measurements, comparison.sees_inside)
     if as_json:
         print_json(
             {
@@ -99,7 +100,7 @@ def command(
         assert program_feed.preprocessing
         print(f"the model gets    {describe(expected_feed.preprocessing)}")
         print(f"the program gets  {describe(program_feed.preprocessing)}\n")
-    _print_report(graph, layers, divergence, faults)
+    _print_report(comparison, layers, divergence, faults)
 
 
 def _batch(program: Program, feed: Feed, sources: Sequence[str]) -> Batch:
@@ -142,16 +143,17 @@ def _notice_unusual_order(program: Program, usual: str) -> None:
 
 
 def _print_report(
-    graph: Graph, layers: Sequence[LayerResult], divergence: Divergence | None, faults: Sequence[InputFault]
+    comparison: Comparison, layers: Sequence[LayerResult], divergence: Divergence | None, faults: Sequence[InputFault]
 ) -> None:
     def cells(layer: LayerResult) -> list[str]:
         figures = (layer.own_error, layer.accumulated_error, layer.saturation)
         if layer.own_error is None:
-            note = f"fused into {layer.fused_into}" if layer.fused_into else "not computed"
+            relation = "fused into" if comparison.sees_inside else "measured at"
+            note = f"{relation} {layer.fused_into}" if layer.fused_into else "not computed"
         elif divergence and layer.name == divergence.measured_at:
             note = "<- first divergence"
         else:
-            rounded = is_final_softmax(graph, layer.tensor) and layer.own_error > DIVERGENT
+            rounded = is_final_softmax(comparison.graph, layer.tensor) and layer.own_error > DIVERGENT
             note = "int8 loses small probabilities; classes are ranked by its input" if rounded else ""
         return [layer.name, layer.op, *("" if figure is None else f"{figure:.2%}" for figure in figures), note]
 

@@ -69,7 +69,10 @@ def command(
     else:
         print("\n".join(lines))
     if difference:
-        raise DataError(difference)
+        raise DataError(
+            f"the output is not that in {expect}: {difference}. Check that the board had the same program and input; "
+            "to rule out preprocessing, give its input buffer as a .bin file."
+        )
 
 
 def ranked_classes(results: Results) -> list[list[dict[str, Any]]]:

@@ -1,5 +1,6 @@
 """Class labels: from an array, from a `file label` list, or from the names of sub-folders."""
 
+import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -15,8 +16,10 @@ from dlakit.data.stored import StoredArray, open_arrays, pick, split_key
 
 UNLABELLED = -1
 
-_PADDING = " \t,;|\"'\xa0"
-_LINE = re.compile(rf"(?:(?P<file>.*?)[{_PADDING}:]+)?(?P<label>[-+]?\d+)(?:\.0*)?")
+_NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\.[a-z]{3,4}$", re.IGNORECASE)
+_LABEL_HEADINGS = ("label", "class", "target")
+_FORM = "Write `file label` on each line, with a class number counted from 0."
 
 
 def could_be_labels(array: StoredArray) -> bool:
@@ -65,25 +68,41 @@ def _checked(values: Array, source: str, count: int) -> Array:
 
 
 def _read_list(path: Path) -> list[tuple[str, int]]:
-    lines = [(number, line.strip(_PADDING)) for number, line in enumerate(read_text(path).splitlines(), 1)]
     entries: list[tuple[str, int]] = []
-    for number, line in lines:
-        if not line or line.startswith("#"):
+    column = None
+    for number, line in enumerate(map(str.strip, read_text(path).splitlines()), 1):
+        cells = _cells(line)
+        if not any(cells) or line.startswith("#"):
             continue
-        match = _LINE.fullmatch(line)
-        file = (match["file"] or "").replace("\\", "/") if match else ""
-        # Lines above the first entry are a title or a header, even if they end in a number.
-        if not entries and not (match and (not file or PurePosixPath(file).suffix or " " not in file)):
-            continue
-        if not match or not 0 <= float(match["label"]) < 2**31 or (entries and bool(file) != bool(entries[0][0])):
-            raise FileError(
-                f"{path}, line {number}: {line!r} is not like the others. "
-                "Write `file label` on each line, with a class number counted from 0."
-            )
-        entries.append((file, int(match["label"])))
+        entry = _entry(cells, column)
+        # A title or a header names no file, though it may end in a number.
+        if not entries and not any(map(_FILE_NAME.search, cells)) and (entry is None or " " in entry[0]):
+            column = next((index for index, cell in enumerate(cells) if cell.lower() in _LABEL_HEADINGS), None)
+        elif entry is None or (entries and bool(entry[0]) != bool(entries[0][0])):
+            raise FileError(f"{path}, line {number}: {line!r} does not give one file one class. {_FORM}")
+        else:
+            entries.append(entry)
     if not entries:
-        raise FileError(f"{path} holds no labels. Write `file label` on each line, with a class number counted from 0.")
+        raise FileError(f"{path} holds no labels. {_FORM}")
     return entries
+
+
+def _cells(line: str) -> list[str]:
+    separator = next((separator for separator in "\t;,|" if separator in line), None)
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if separator else line.rsplit(None, 1)
+    return [cell.strip().strip("\"'") for cell in cells]
+
+
+def _entry(cells: list[str], column: int | None) -> tuple[str, int] | None:
+    """The file, which may be absent, and the label: that in `column`, or else the one that cannot be mistaken."""
+    numeric = [index for index, cell in enumerate(cells) if _NUMBER.fullmatch(cell)]
+    if column is None and (len(numeric) == 1 or len(cells) == len(numeric) == 2):
+        column = numeric[-1]
+    if column not in numeric or not (label := float(cells[column])).is_integer() or not 0 <= label < 2**31:
+        return None
+    others = [cell for index, cell in enumerate(cells) if cell and index != column]
+    file = next(filter(_FILE_NAME.search, others), others[0] if others else "")
+    return file.replace("\\", "/"), int(label)
 
 
 def _match_files(path: Path, entries: Sequence[tuple[str, int]], files: Sequence[str]) -> Array:

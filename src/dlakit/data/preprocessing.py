@@ -68,11 +68,16 @@ class NvidiaConversion(Preprocessing):
     input_scale: float = 1.0
 
     def convert(self, pixels: Array) -> FloatArray:
-        return np.asarray(np.floor(pixels * (127 / 255) + 0.5) * self.input_scale, np.float32)
+        return np.asarray(nvidia_int8(pixels) * self.input_scale, np.float32)
+
+
+def nvidia_int8(pixels: Array) -> Array:
+    """The whole numbers that NVIDIA's runtime makes of pixels for an int8 input."""
+    return np.asarray(np.floor(pixels.astype(np.float64) * 127 / 255 + 0.5))
 
 
 def nvidia_conversion(input_scale: float = 1.0) -> NvidiaConversion:
-    """floor(pixel * 127 / 255 + 0.5) in BGR order, times the real value of one step of the input."""
+    """`nvidia_int8` in BGR order, times the real value of one step of the input."""
     return NvidiaConversion(pixel_scale=127 / 255 * input_scale, channel_order="bgr", input_scale=float(input_scale))
 
 

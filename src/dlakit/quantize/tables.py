@@ -54,7 +54,7 @@ class Table:
 
 def read_table(path: PathLike) -> Table:
     text = read_text(path).strip()
-    is_json = text.startswith(("{", "["))
+    is_json = text.startswith("[") or bool(re.search(r"^\s*\{", text, re.MULTILINE))
     entries = _json_entries(text, str(path)) if is_json else _cache_entries(text, str(path))
     if not entries:
         raise CalibrationError(f"{path} has no entries. Give NVIDIA's JSON table, or TensorRT's calibration cache.")

@@ -67,7 +67,7 @@ class Comparison:
         self.measurements: dict[str, Measurement] = {}
         self.dumps: dict[str, list[Array]] = {}
         self._executor = Executor(graph, store)
-        self._has_probes = True
+        self.sees_inside = True
 
     def add(self, float_row: Mapping[str, FloatArray], program_row: Mapping[str, FloatArray]) -> None:
         probes = self._probe(program_row)
@@ -93,19 +93,19 @@ class Comparison:
             self.dumps.setdefault(f"{name}/{side}", []).append(np.atleast_1d(tensor))
 
     def _probe(self, row: Mapping[str, FloatArray]) -> dict[str, Probed]:
-        if self._has_probes:
+        if self.sees_inside:
             try:
                 probes = self.program._probe(row)
             except UnsupportedError as error:
                 notice(f"only the outputs are compared, since {error}")
-                self._has_probes = False
-        if not self._has_probes:
+                self.sees_inside = False
+        if not self.sees_inside:
             probes = self._bound_tensors(row)
         probes = {name: probed for name, probed in probes.items() if name in self.graph.shapes}
         for name, probed in probes.items():
             if probed.values.shape != self.graph.shapes[name]:
                 raise _mismatch(f"{name!r}", shape_text(self.graph.shapes[name]), shape_text(probed.values.shape))
-        if not any(name in probes for name in self.graph.outputs):
+        if set(probes) <= set(self.graph.inputs) - set(self.graph.outputs):
             outputs = ", ".join(tensor.name for tensor in self.program.outputs)
             raise _mismatch("the output", ", ".join(self.graph.outputs), outputs)
         return probes
@@ -129,8 +129,10 @@ class Comparison:
 def stored_range(probed: Probed) -> tuple[Array, Array, Array]:
     """The least and greatest real values that a tensor can hold, and its step, to broadcast over it."""
     step = np.asarray(probed.scale, np.float32)
-    if step.ndim == 1:
-        step = step.reshape(-1, *[1] * (probed.values.ndim - 2))
+    shape = probed.values.shape
+    if step.ndim and not shape[-1] == len(step) != shape[1]:
+        # A scale for each channel, and the channels come first, whether flattened or not.
+        step = np.repeat(step, probed.values.size // len(step)).reshape(shape)
     if probed.stored.dtype.kind == "f":
         largest = np.asarray(np.finfo(probed.stored.dtype).max, np.float64) * step
         return -largest, largest, np.zeros_like(step)

@@ -12,7 +12,7 @@ DIVERGENT = 0.1
 
 # A tensor that reaches less than this part of its range has lost three of its eight bits.
 _COARSE = 1 / 8
-_KEEP_THEIR_SCALE = (ops.Identity, ops.Reshape, ops.Transpose, ops.Pool, ops.Upsample, ops.Slice, ops.Pad)
+_MOVE_VALUES = (ops.Constant, ops.Identity, ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, ops.Pad)
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class LayerResult:
 @dataclass(frozen=True)
 class Divergence:
     layer: str
+    fused_with: tuple[str, ...]
     measured_at: str
     """The layer whose line has the figures: `layer`, or the one that it is fused into."""
     cause: str
@@ -63,19 +64,28 @@ def is_final_softmax(graph: Graph, tensor: str) -> bool:
     return node is not None and tensor in graph.outputs and isinstance(node.op, ops.Softmax)
 
 
-def first_divergence(graph: Graph, measurements: Mapping[str, Measurement]) -> Divergence | None:
+def first_divergence(graph: Graph, measurements: Mapping[str, Measurement], sees_inside: bool) -> Divergence | None:
+    """Unless it `sees_inside`, the measurements are those of the program's inputs and outputs alone."""
     for tensor, found in measurements.items():
         # A softmax in int8 loses its small values whatever the scales are, and nothing ranks by it.
         if found.own_error > DIVERGENT and not (is_final_softmax(graph, tensor) and len(found.nodes) == 1):
-            return _divergence(tensor, found)
+            if sees_inside or not found.nodes:
+                return _divergence(tensor, found)
+            last = found.nodes[-1].layer
+            message = (
+                f"the error is {found.own_error:.1%} by {last}, and this file does not show where it starts. "
+                "Compile the model with dlakit compile and the same table, and compare that."
+            )
+            return Divergence(last.name, (), last.name, "unknown", message)
     return None
 
 
 def _divergence(tensor: str, found: Measurement) -> Divergence:
     layers = list(dict.fromkeys(node.layer for node in found.nodes)) or [Layer(tensor, "Input")]
-    # Pooling and reshaping pass their input's range on, so the range at fault is that of the layer before them.
-    blamed = next((n.layer for n in reversed(found.nodes) if not isinstance(n.op, _KEEP_THEIR_SCALE)), layers[-1])
-    fused = f", fused with {', '.join(layer.name for layer in layers if layer != blamed)}," if len(layers) > 1 else ""
+    # Fused layers share one stored range, which any of their entries may have set. They go by the first that computes.
+    blamed = next((node.layer for node in found.nodes if not isinstance(node.op, _MOVE_VALUES)), layers[-1])
+    others = tuple(layer.name for layer in layers if layer != blamed)
+    fused = f", fused with {' and '.join(others)}," if others else ""
     if found.is_mostly_clipping:
         cause = "saturation"
         advice = (
@@ -95,4 +105,4 @@ def _divergence(tensor: str, found: Measurement) -> Divergence:
             "entries for these layers; -o dumps the tensors."
         )
     message = f"{blamed}{fused} has an own error of {found.own_error:.1%}. {advice}"
-    return Divergence(blamed.name, layers[-1].name, cause, message)
+    return Divergence(blamed.name, others, layers[-1].name, cause, message)

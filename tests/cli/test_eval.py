@@ -1,0 +1,48 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from support.commands import dlakit
+from support.demo import MODEL, SCALE, SEVEN
+
+
+def test_counts_first_and_top_five_hits(tmp_path, lenet):
+    ranked = [entry["class"] for entry in dlakit("run", lenet, SEVEN, "--json").json[0]["top"]]
+    for index, label in enumerate([7, 7, ranked[4], min(set(range(10)) - set(ranked))]):
+        (tmp_path / str(label)).mkdir(exist_ok=True)
+        shutil.copy(SEVEN, tmp_path / f"{label}/{index}.pgm")
+    assert dlakit("eval", lenet, tmp_path, "--json").json == {"count": 4, "top1": 0.5, "top5": 0.75}
+    assert dlakit("eval", *MODEL, *SCALE, tmp_path).text.startswith("top-1  50.00%  (2 of 4)\n")
+
+
+def test_labels_that_are_absent_or_out_of_range(tmp_path, lenet):
+    assert "Pass --labels" in dlakit("eval", lenet, SEVEN).refusal
+    np.save(tmp_path / "labels.npy", [10])
+    message = dlakit("eval", lenet, SEVEN, "--labels", tmp_path / "labels.npy").refusal
+    assert "has the label 10, and the network has 10 classes" in message
+
+
+def test_too_few_class_folders_get_a_notice(tmp_path, lenet):
+    (tmp_path / "seven").mkdir()
+    shutil.copy(SEVEN, tmp_path / "seven")
+    assert "numbered from 0 in sorted order" in dlakit("eval", lenet, tmp_path).err
+
+
+def test_demo_network_on_mnist(data, lenet):
+    mnist = data / "images/mnist"
+    digits = (mnist / "t10k-images-idx3-ubyte.gz", "--labels", mnist / "t10k-labels-idx1-ubyte.gz")
+    result = dlakit("eval", lenet, *digits, "--json").json
+    assert result["count"] == 10000
+    assert result["top1"] > 0.99
+
+
+def test_nvidias_loadable_with_its_table_and_preprocessing_scores_as_its_model_does(data, tmp_path):
+    cifar, folder = np.load(data / "images/cifar10_1000.npz"), data / "caffe/trained/resnet18_cifar10"
+    np.savez(tmp_path / "some.npz", rgb=cifar["rgb"][:200], label=cifar["label"][:200])
+    options = (tmp_path / "some.npz", "--mean", "128", "--channel-order", "rgb", "--json")
+    loadable = data / "nvdla/loadables/resnet18_cifar10_small_int8/model.nvdla"
+    simulated = dlakit("eval", loadable, *options, "--calibration-table", folder / "calib.json").json
+    exact = dlakit("eval", folder / "net.prototxt", *options, "--weights", folder / "net.caffemodel").json
+    assert exact["top1"] > 0.7
+    assert simulated["top1"] == pytest.approx(exact["top1"], abs=0.04)
