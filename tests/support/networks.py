@@ -36,6 +36,7 @@ def seeded_caffemodel(prototxt, destination, seed=0, input_shapes=None, *, sampl
             store[fresh["weight"].name] /= np.sqrt(np.square(unbiased).mean()) or 1
         tensors[node.output] = evaluate(node, inputs, store)
     with Path(destination).open("wb") as file:
+        file.write(message_class("NetParameter")(name="seeded").SerializeToString())
         for layer, parameters in blobs.by_layer.items():
             arrays = [store[p.name] if p.name in store else np.ones(p.shape, np.float32) for p in parameters.values()]
             file.writelines(_layer_pieces(layer, arrays))

@@ -34,7 +34,7 @@ def file_format(path: PathLike) -> Format:
     for pattern, verdict in _OTHER_FILES:
         if re.match(pattern, head):
             raise FileError(f"{path} {verdict}")
-    if not re.search(rb"[\x00-\x08\x0e-\x19]", head):
+    if not re.search(rb"[\x00-\x08\x0e-\x1f]", head):
         return "prototxt"
     # Protobuf writes fields in order: ONNX starts with its version, and Caffe with a name, an input or a layer.
     if head.startswith(b"\x08"):

@@ -55,6 +55,11 @@ def _parse(data: bytes, source: PathLike) -> onnx.ModelProto:
         raise FileError(f"{source} is truncated, damaged or not an ONNX model. Copy or export it again.") from None
     if not model.graph.output or not model.opset_import:
         raise FileError(f"{source} is truncated or not an ONNX model: it lacks outputs or an opset. Check the file.")
+    # Protobuf gives bytes for a name that is not UTF-8.
+    names = [value.name for value in (*model.graph.input, *model.graph.output, *model.graph.initializer)]
+    names += [name for node in model.graph.node for name in (node.name, node.op_type, node.domain, *node.output)]
+    if not all(isinstance(name, str) for name in names):
+        raise FileError(f"{source} is damaged: a name in it is not text. Copy or export it again.")
     try:
         return onnx.inliner.inline_local_functions(model) if model.functions else model
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
