@@ -48,6 +48,10 @@ class Config:
     def bank_bytes(self) -> int:
         return self.entry_bytes * self.bank_entries
 
+    def has_stage(self, stage: str) -> bool:
+        """Whether the SDP has BS, BN or EW."""
+        return {"BS": self.has_bs, "BN": self.has_bn, "EW": self.has_ew}[stage]
+
     def atom_channels(self, itemsize: int = 1) -> int:
         """Channels in one atom of feature data."""
         return self.atom_bytes // itemsize
@@ -145,7 +149,7 @@ def _read_spec(path: Path) -> Config:
     if re.search(r"^\s*#\s*(if|undef)", text, flags=re.MULTILINE):
         raise FileError(f"{path} uses #if or #undef, which dlakit does not evaluate. Keep only the #define lines.")
     settings: dict[str, str] = {}
-    for key, value in re.findall(r"^\s*#\s*define\s+(\w+)_([^\W_]+)\b", text.upper().replace("DEFINE", "define"), re.M):
+    for key, value in re.findall(r"^\s*#\s*DEFINE\s+(\w+)_([^\W_]+)\b", text.upper(), flags=re.MULTILINE):
         if settings.setdefault(key, value) != value:
             raise FileError(f"{path} defines both {key}_{settings[key]} and {key}_{value}. Remove one of them.")
 

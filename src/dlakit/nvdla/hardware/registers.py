@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from dlakit.backend.bitfields import BitField
-from dlakit.base.errors import HardwareError
+from dlakit.base.errors import HardwareError, UnsupportedError
 from dlakit.nvdla.hardware.configs import Config
 from dlakit.nvdla.hardware.register_table import TABLE, UNITS_V1, UNITS_V2
 
@@ -70,6 +70,8 @@ class RegisterMap:
         if offset in self._by_offset:
             return self._by_offset[offset]
         units = [unit for unit, base in self.bases.items() if base <= offset < base + UNIT_BYTES]
+        if units and units[0] in ("CFGROM", "GEC"):
+            raise UnsupportedError(f"offset {offset:#x} is in the block of {units[0]}, which dlakit does not simulate.")
         where = f" (in the block of {units[0]})" if units else ""
         raise HardwareError(
             f"there is no register at offset {offset:#x}{where}. Offsets are in bytes and multiples of 4, "

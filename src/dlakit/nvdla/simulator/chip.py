@@ -11,7 +11,7 @@ from dlakit.base.notices import notice
 from dlakit.nvdla.hardware.configs import Config
 from dlakit.nvdla.hardware.registers import Register, register_map
 from dlakit.nvdla.simulator.binding import Binder
-from dlakit.nvdla.simulator.decode import CONVOLUTION_UNITS, Job, memory_operands
+from dlakit.nvdla.simulator.decode import CONVOLUTION_UNITS, READ_ENGINES, Job, memory_operands
 from dlakit.nvdla.simulator.layers import Convolution, Layer, Pipeline
 from dlakit.nvdla.simulator.memory import Memory
 from dlakit.nvdla.simulator.replay import Replay
@@ -29,6 +29,11 @@ _INTERRUPTS = {
     "PDP": ("PDP",),
     "CDP": ("CDP",),
     "RBK": ("RUBIK",),
+}
+_STRANDED = {
+    "SDP_RDMA": "SDP_RDMA fetches operands (D_BRDMA_CFG, D_NRDMA_CFG or D_ERDMA_CFG) that no SDP layer takes.",
+    "PDP": "PDP.D_OPERATION_MODE_CFG.FLYING_MODE is 0, and no SDP layer sends it data (OUTPUT_DST).",
+    "PDP_RDMA": "PDP_RDMA is enabled, and no PDP layer takes its data (FLYING_MODE).",
 }
 
 Writer = Callable[[Unit, Register, int], None]
@@ -77,6 +82,7 @@ class Chip:
             for r in present
             if r.grouped and not r.read_only and r.name not in writers
         }
+        self._read_engines = [name for stage, name in READ_ENGINES.items() if config.has_stage(stage)]
         self._status = 0
         self._flush_seen = False
         self._convolution: Convolution | None = None
@@ -157,15 +163,19 @@ class Chip:
             for unit in self._units.values()
             if any(unit.enabled) and not unit.ready
         ][:1]
+        sdp, reader = self._units["SDP"], self._units["SDP_RDMA"]
         for units in self._chains():
-            if any(unit.ready for unit in units):
-                ready = ", ".join(unit.name for unit in units if unit.ready)
+            if ready := ", ".join(unit.name for unit in units if unit.ready):
                 missing = [f"{unit.name}.D_OP_ENABLE is 0 in group {unit.consumer}" for unit in units if not unit.ready]
                 reasons.append(f"{ready} cannot start: {'; '.join(missing)}.")
+        if sdp.ready and not reader.ready:
+            reasons += (
+                f"{stage} takes operands from memory, which needs SDP_RDMA.D_{READ_ENGINES[stage]}_CFG."
+                f"{READ_ENGINES[stage]}_DISABLE to be 0."
+                for stage in memory_operands(sdp.field)
+            )
         if not reasons:
-            for name, field, feeder in (("SDP", "FLYING_MODE", "convolution"), ("PDP", "FLYING_MODE", "SDP layer")):
-                if self._units[name].ready:
-                    reasons.append(f"{name} waits for data ({name}'s {field}), and no {feeder} sends any.")
+            reasons += (reason for name, reason in _STRANDED.items() if self._units[name].ready)
         if self._transfers:
             reasons.append("BDMA has transfers that neither BDMA.CFG_LAUNCH0 nor BDMA.CFG_LAUNCH1 has started.")
         return " ".join(reasons)
@@ -243,7 +253,11 @@ class Chip:
         chains = []
         convolution = [units[name] for name in CONVOLUTION_UNITS]
         pooling_on_the_fly = pdp.ready and not pdp.field("FLYING_MODE")
-        if reader.ready and reader.field("FLYING_MODE") and all(reader.field(f"{x}RDMA_DISABLE") for x in "BNE"):
+        if (
+            reader.ready
+            and reader.field("FLYING_MODE")
+            and all(reader.field(f"{name}_DISABLE") for name in self._read_engines)
+        ):
             chains.append([reader])  # it has nothing to fetch, so it finishes by itself
         if sdp.ready:
             fused = sdp.field("FLYING_MODE")

@@ -15,6 +15,7 @@ T = TypeVar("T")
 SPACES = ("sram", "dram")  # in the order of the RAM_TYPE fields
 
 _GRANULE = 1 << 20
+_MOST_GROWTH = 1 << 28
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +106,9 @@ class Memory:
         start = address - address % _GRANULE
         if first < last:
             start, end = min(start, regions[first].start), max(end, regions[last - 1].end)
+            # Room to grow, so that a long run of small writes is not copied again and again.
+            roomy = end + min(end - start, _MOST_GROWTH)
+            end = min(roomy, regions[last].start) if last < len(regions) else roomy
         try:
             # The system backs these zeros with real pages only where they are written.
             merged = _Region(start, np.zeros(round_up(end, _GRANULE) - start, np.uint8), False)

@@ -6,6 +6,7 @@ order, and one that must wait holds back only the later ones of its own queue.
 
 import re
 import zlib
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -48,28 +49,28 @@ class _Command:
 
     @property
     def queue(self) -> str:
-        if self.name.startswith(("reg_", "poll_", "sync_")):
-            return self.arguments[0].upper().removeprefix("NVDLA_").partition(".")[0]
-        return str(self.line)
+        """Empty for checks and memory commands, which wait for their event alone."""
+        if self.name == "intr_notify":
+            return f"interrupt of line {self.line}"
+        if self.name.startswith(("check_", "mem_")):
+            return ""
+        return self.arguments[0].upper().removeprefix("NVDLA_").partition(".")[0] or self.name
 
     @property
     def event(self) -> str | None:
-        """The event that it waits for."""
+        """The event of a check or a memory command."""
         if self.name.startswith("check_"):
             return self.arguments[0]
-        optional = self.name.startswith("mem_") and len(self.arguments) > _FORMS[self.name].count(",")
-        return self.arguments[-1] if optional or self.name == "sync_wait" else None
+        return self.arguments[-1] if len(self.arguments) > _FORMS[self.name].count(",") else None
 
 
 def play_cfg(bench: Bench) -> Outcome:
     commands = _parse(bench)
     player = _Player(bench, commands)
-    waiting: list[_Command] = []
     # Checks go first as well, so that each is made as soon as its event is set.
-    for command in sorted(commands, key=lambda command: not command.name.startswith(("mem_", "check_"))):
-        waiting = player.advance([*waiting, command])
-    if waiting:
-        stuck = next((command for command in waiting if not command.name.startswith("check_")), waiting[0])
+    for command in sorted(commands, key=lambda command: bool(command.queue)):
+        player.submit(command)
+    if stuck := player.first_stuck():
         with bench.at_line(stuck.line):
             raise bench.endless_wait(f"{stuck.name}({', '.join(stuck.arguments)})")
     return bench.outcome()
@@ -103,40 +104,58 @@ class _Player:
         self._bench = bench
         self._chip = bench.chip
         self._events: set[str] = set()
+        self._queues: dict[str, deque[_Command]] = {}
+        self._by_event: dict[str, list[_Command]] = {}
+        self._due: deque[_Command] = deque()
         self._status = bench.registers.register("GLB", "S_INTR_STATUS")
         self._crc_checks = [command for command in commands if command.name == "check_crc"]
         self._command = commands[0]
 
-    def advance(self, commands: list[_Command]) -> list[_Command]:
-        """Run all that can run, and return the rest."""
-        blocked: set[str] = set()
-        index = 0
-        while index < len(commands):
-            command = commands[index]
-            if command.queue in blocked or not self._attempt(command):
-                blocked.add(command.queue)
-                index += 1
-            else:
-                del commands[index]
-                blocked.clear()
-                index = 0
-        return commands
+    def submit(self, command: _Command) -> None:
+        """Run the command if it can run, and then whatever waited for it."""
+        if command.queue:
+            self._queues.setdefault(command.queue, deque()).append(command)
+            while any(map(self._advance, list(self._queues))):
+                pass
+        elif command.event is None:
+            self._attempt(command)
+        else:
+            self._by_event.setdefault(command.event, []).append(command)
+
+    def first_stuck(self) -> _Command | None:
+        heads = [queue[0] for queue in self._queues.values()] or [each[0] for each in self._by_event.values()]
+        return min(heads, key=lambda command: command.line, default=None)
+
+    def _advance(self, name: str) -> bool:
+        queue = self._queues[name]
+        if not self._attempt(queue[0]):
+            return False
+        queue.popleft()
+        if not queue:
+            del self._queues[name]
+        while self._due:
+            self._attempt(self._due.popleft())
+        return True
 
     def _attempt(self, command: _Command) -> bool:
-        if command.event is not None and command.event not in self._events:
-            return False
-        if command.name in ("sync_wait", "check_nothing", "mem_reserve", "mem_release"):
+        if command.name in ("check_nothing", "mem_reserve", "mem_release"):
             return True
         self._command = command
         method: Callable[..., bool | None] = getattr(self, command.name)
         with self._bench.at_line(command.line):
             return method(*command.arguments) is not False
 
+    def _set(self, event: str) -> None:
+        self._events.add(event)
+        self._due += self._by_event.pop(event, ())
+
     def mem_init(self, memory: str, address: str, extent: str, pattern: str, event: str = "") -> None:
         check_choice("pattern", pattern.upper(), ("ALL_ZERO", "ALL_ONE", "RANDOM"))
         from_file = extent.startswith('"')
-        size = max((at + len(data) for at, data in self._records(extent)), default=0) if from_file else None
-        size = parse_number(extent) if size is None else size
+        if from_file:
+            size = max((offset + len(data) for offset, data in self._records(extent)), default=0)
+        else:
+            size = parse_number(extent)
         if size:
             target = self._bench.memory.view(parse_number(address), size, _space(memory), writing=True)
             if pattern.upper() == "RANDOM":
@@ -157,7 +176,7 @@ class _Player:
 
     def reg_read(self, register: str, event: str = "") -> None:
         self._chip.read_register(self._register(register).offset)
-        self._events.add(event)
+        self._set(event)
 
     def reg_read_check(self, register: str, value: str) -> None:
         found, expected = self._chip.read_register(self._register(register).offset), parse_number(value)
@@ -167,7 +186,10 @@ class _Player:
         return self._chip.read_register(self._register(register).offset) == parse_number(value)
 
     def sync_notify(self, unit: str, event: str) -> None:
-        self._events.add(event)
+        self._set(event)
+
+    def sync_wait(self, unit: str, event: str) -> bool:
+        return event in self._events
 
     def intr_notify(self, *arguments: str) -> bool:
         bits = self._status.mask
@@ -178,7 +200,7 @@ class _Player:
         raised = self._chip.read_register(self._status.offset) & bits
         if raised:
             self._chip.write_register(self._status.offset, raised)
-            self._events.add(arguments[-1])
+            self._set(arguments[-1])
         return bool(raised)
 
     def check_crc(self, event: str, memory: str, address: str, size: str, crc: str) -> None:

@@ -101,8 +101,8 @@ def _(job: Job) -> Breaches:
 @RULES.add("SDP", Evidence.RTL, "A stage of the SDP that the configuration lacks must be bypassed.")
 def _(job: Job) -> Breaches:
     sdp, config = job["SDP"], job.config
-    for stage, present in (("BS", config.has_bs), ("BN", config.has_bn), ("EW", config.has_ew)):
-        if not present:
+    for stage in READ_ENGINES:
+        if not config.has_stage(stage):
             yield from sdp.must_be(f"{stage}_BYPASS", 1, f": {config.name} has no {stage} stage")
     if not config.has_lut and not sdp["EW_BYPASS"]:
         yield from sdp.must_be("EW_LUT_BYPASS", 1, f": {config.name} has no LUT")
@@ -120,7 +120,7 @@ def _(job: Job) -> Breaches:
             reason = f": {stage} takes {' and '.join(wanted[stage]).upper()} from memory"
             yield from reader.must_be(f"{engine}_DISABLE", 0, reason)
             yield from reader.must_be(f"{engine}_DATA_USE", DATA_USES.index(wanted[stage]), reason)
-        elif getattr(job.config, f"has_{stage.lower()}"):
+        elif job.config.has_stage(stage):
             yield from reader.must_be(f"{engine}_DISABLE", 1, f": {stage} takes nothing from memory")
 
 

@@ -45,15 +45,28 @@ def _(job: Job) -> Breaches:
         yield from sdp.must_be("OUTPUT_DST", 0)
 
 
-@RULES.add("SDP", Evidence.MODEL, "In a batch, the output's address and strides are multiples of 64.")
+@RULES.add(
+    "SDP", Evidence.MODEL, "In a batch of cubes wider than 1, the output's address and strides are multiples of 64."
+)
 def _(job: Job) -> Breaches:
-    if len(job.sdp.destinations) > 1:
-        cube = job.sdp.destinations[0]
-        used = {"DST_BASE_ADDR_LOW": cube.address, "DST_LINE_STRIDE": cube.line_stride}
-        for field, value in (used | {"DST_SURFACE_STRIDE": cube.surface_stride}).items():
-            # Lines of one atom go out in the same order wherever they start.
-            if value % 64 and cube.width > 1:
-                yield job["SDP"].breach(field, "must be a multiple of 64")
+    sdp = job["SDP"]
+    # Only the order of neighbours in a line depends on it.
+    if sdp["BATCH_NUMBER"] and sdp["WIDTH"]:
+        for field in ("DST_BASE_ADDR_LOW", "DST_LINE_STRIDE", "DST_SURFACE_STRIDE"):
+            if sdp[field] % 64:
+                yield sdp.breach(field, "must be a multiple of 64")
+
+
+@RULES.add("CDMA", Evidence.MODEL, "The members of a batch must not overlap.")
+def _(job: Job) -> Breaches:
+    cdma, sdp = job["CDMA"], job["SDP"]
+    if cdma["BATCHES"]:
+        for unit, field, least in (
+            (cdma, "BATCH_STRIDE", job.convolution.sources[0].surfaces * cdma["SURF_STRIDE"]),
+            (sdp, "DST_BATCH_STRIDE", job.sdp.destinations[0].span),
+        ):
+            if unit[field] < least:
+                yield unit.breach(field, f"must be at least {least}")
 
 
 @RULES.add("SDP_RDMA", Evidence.MODEL, "In a 16-bit layer, operands from memory take two bytes.")
@@ -142,6 +155,16 @@ def _(job: Job) -> Breaches:
         return
     for part in _PARTS if pdp["SPLIT_NUM"] > 1 else _PARTS[::2]:
         yield from pdp.must_not_exceed(f"PARTIAL_WIDTH_OUT_{part}", limit - 1)
+
+
+@RULES.add("PDP", Evidence.MODEL, "In an integer average, PAD_VALUE_nX must fit the bits of a sum of n elements.")
+def _(job: Job) -> Breaches:
+    pdp, dtype = job["PDP"], job.pdp.destination.dtype
+    if job.pdp.method == "average" and dtype.kind == "i":
+        for extra in range(max(pdp[f"PAD_{side}"] for side in ("LEFT", "RIGHT", "TOP", "BOTTOM"))):
+            field, bits = f"PAD_VALUE_{extra + 1}X", 8 * dtype.itemsize + extra.bit_length()
+            if not -(1 << bits - 1) <= pdp[field] < 1 << bits:
+                yield pdp.breach(field, f"must fit {bits} bits")
 
 
 @RULES.add("CDP", Evidence.READING, "CDP_RDMA and CDP must agree on the precision.")
