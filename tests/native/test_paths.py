@@ -25,3 +25,23 @@ def test_every_path_equals_the_twin(monkeypatch, kind, dtype):
         for path in supported_paths():
             found = memory_after(monkeypatch, path, kind, dtype, seed, threads=3 if seed % 8 == 0 else 1)
             np.testing.assert_array_equal(found, expected, f"{path}, seed {seed}")
+
+
+@pytest.mark.parametrize("path", supported_paths())
+def test_fp16_sums_agree_below_the_precision_of_the_output(monkeypatch, path):
+    def remainders(chosen, seed):
+        monkeypatch.setenv("DLAKIT_KERNELS", chosen)
+        layers = RandomLayers(seed, np.float16)
+        source, weights = layers.values((20, 1, 8, 16)), layers.values((16, 1, 1, 320))
+        # The last two passes undo the first two, which lays bare how the middle one was rounded.
+        source[12:], weights[..., 192:] = source[:8], -weights[..., :128]
+        with np.errstate(invalid="ignore"):
+            weights[..., 128:192] *= np.float16(2.0 ** -(seed % 12))
+        out = np.zeros((1, 1, 8, 16), np.float16)
+        native.prepare(native.Convolution(source, native.Weights(weights), out))()
+        subtract = native.Sdp(native.Stage(-out, mul_operand=0x6000))
+        native.prepare(native.Convolution(source, native.Weights(weights), out, sdp=subtract))()
+        return out.view(np.uint16)
+
+    for seed in range(12):
+        np.testing.assert_array_equal(remainders(path, seed), remainders("numpy", seed), f"seed {seed}")

@@ -103,7 +103,18 @@ class RandomLayers:
         alu = self.operand(out, 32), self.converter(3), self.pick("sum", "sum", "max", "min", "equal")
         return native.Elementwise(*multiplier, *alu, self.lut() if self.chance() else None)
 
+    def usual_sdp(self, out, shift):
+        """What the compiler mostly asks for: a bias, a scale and perhaps a residual."""
+        lanes = out.shape[0] * out.shape[3]
+        bias, scale = (self.cube(lanes, 1, 1, np.int16) for _ in range(2))
+        bs = native.Stage(bias, "sum", self.shift(1), scale, shift=self.shift(14), relu=self.chance(0.2))
+        residual = self.cube(lanes, *out.shape[1:3], np.int8) if self.chance() else None
+        bn = native.Stage(residual, alu_shift=self.shift(5), relu=self.chance())
+        return native.Sdp(self.pick(bs, bs, None), self.pick(bn, bn, None), converter=self.converter(shift + 2))
+
     def sdp(self, out, shift):
+        if self.dtype == np.int8 and self.chance(0.4):
+            return self.usual_sdp(out, shift)
         bs, bn = (self.stage(out) if self.chance(0.7) else None for _ in range(2))
         ew = self.elementwise(out) if self.chance(0.3) else None
         return native.Sdp(bs, bn, ew, self.converter(shift), self.chance())

@@ -21,7 +21,7 @@ typedef struct {
     int channels, pixels;
     Word truncate; /* a right shift that the input is still owed */
     Stream in, out;
-    Stream streams[OPERANDS];                    /* per-element operands */
+    Stream streams[OPERANDS];                   /* per-element operands */
     double constants[OPERANDS][BLOCK_CHANNELS]; /* the others; 1 for an absent multiplier */
 } Block;
 

@@ -122,7 +122,8 @@ void convolve(const Job *job, const char *scratch, Share share) {
     block.in.type = INT32;
     for (int channel = 0; channel < BLOCK_CHANNELS; channel++) block.in.channels[channel] = (char *)&sums[0][channel];
 
-    Word across = pixel_blocks(out), start = share_start(share, block_count(out)), end = share_end(share, block_count(out));
+    Word across = pixel_blocks(out), start = share_start(share, block_count(out)),
+         end = share_end(share, block_count(out));
     Word packed_kernels = ceil_div(layer->kernels, 16) * 16;
     for (Word number = start; number < end; number++) {
         Word first = number / across * BLOCK_CHANNELS, index = number % across;

@@ -19,7 +19,7 @@ INLINE uint32_t significand_of(uint32_t half) {
 /* Four Booth rows, from bit `first` of the weight, as a sum word and a carry word. */
 INLINE CarrySave booth_rows(uint32_t data, uint32_t codes, int first) {
     uint32_t rows[5], borrow = 0;
-    _Pragma("GCC unroll 4") for (int row = 0; row < 4; row++) {
+    UNROLLED (int row = 0; row < 4; row++) {
         int place = first + 2 * row;
         int32_t digit = (int32_t)(codes >> place & 1) + ((int32_t)(codes << (29 - place)) >> 30);
         uint32_t negative = (uint32_t)digit >> 31;

@@ -43,7 +43,8 @@ INLINE void accumulate(Total *total, Pass pass) {
 static Float to_single(Total total) {
     if (total.nan || !total.mantissa) return total.nan;
     int64_t size = MAX(total.mantissa, -total.mantissa);
-    return ((Float)(total.exponent + 63) << 23) + (Float)((size + (1 << 14)) >> 15) + ((Float)(total.mantissa < 0) << 31);
+    return ((Float)(total.exponent + 63) << 23) + (Float)((size + (1 << 14)) >> 15) +
+           ((Float)(total.mantissa < 0) << 31);
 }
 
 static Float nan_among(const uint16_t *halves, Float found) {
@@ -61,9 +62,11 @@ void multiply_halves(const Products *products, const Path *path) {
         Total totals[BLOCK_CHANNELS] = {0};
         for (Word start = 0; start < layer->bytes_per_kernel / 2; start += PRODUCTS_PER_PASS) {
             uint16_t data[PRODUCTS_PER_PASS];
-            for (int i = 0; i < PRODUCTS_PER_PASS; i++) data[i] = offsets[start + i] < 0 ? 0 : window[offsets[start + i]];
+            for (int i = 0; i < PRODUCTS_PER_PASS; i++)
+                data[i] = offsets[start + i] < 0 ? 0 : window[offsets[start + i]];
             for (int kernel = 0; kernel < kernels; kernel++) {
-                const uint16_t *weights = (const uint16_t *)(products->weights + kernel * layer->bytes_per_kernel) + start;
+                const uint16_t *weights =
+                    (const uint16_t *)(products->weights + kernel * layer->bytes_per_kernel) + start;
                 Pass pass = path->multiply_fp16(data, weights);
                 if (pass.has_nan) totals[kernel].nan = nan_among(data, nan_among(weights, totals[kernel].nan));
                 if (pass.sum) accumulate(&totals[kernel], pass);

@@ -9,6 +9,12 @@
 #define LAYOUT 1
 
 #define INLINE static inline __attribute__((always_inline))
+/* A short loop of constant length that must vanish, so that the arrays it indexes can live in registers. */
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)") for
+#else
+#define UNROLLED _Pragma("GCC unroll 8") for
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define AT(address) ((char *)(intptr_t)(address))
@@ -106,7 +112,7 @@ typedef struct {
     };
 } Job;
 
-/* One thread's place among those that share a job. */
+/* One of the equal parts into which a job is cut for threads. */
 typedef struct {
     Word index, count;
 } Share;
@@ -130,16 +136,10 @@ INLINE int32_t load(const char *place, Word type) {
     uint16_t half;
     int32_t word;
     switch (type) {
-    case INT8:
-        return (int8_t)*place;
-    case UINT8:
-        return (uint8_t)*place;
-    case INT32:
-        memcpy(&word, place, sizeof word);
-        return word;
-    default:
-        memcpy(&half, place, sizeof half);
-        return type == INT16 ? (int16_t)half : half;
+    case INT8: return (int8_t)*place;
+    case UINT8: return (uint8_t)*place;
+    case INT32: memcpy(&word, place, sizeof word); return word;
+    default: memcpy(&half, place, sizeof half); return type == INT16 ? (int16_t)half : half;
     }
 }
 

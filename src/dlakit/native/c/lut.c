@@ -49,7 +49,8 @@ static int64_t extend(Place place, int64_t value, int64_t gap) {
     const Table *table = place.table;
     Slope slope = place.side == UNDER ? table->underflow : table->overflow;
     int64_t rise = (value - (place.side == UNDER ? table->start + gap : table->end)) * slope.scale;
-    return place.left + (slope.shift < 0 ? shift_left(rise, -slope.shift) : saturate(shift_right(rise, slope.shift), 32));
+    return place.left +
+           (slope.shift < 0 ? shift_left(rise, -slope.shift) : saturate(shift_right(rise, slope.shift), 32));
 }
 
 int64_t sdp_integer_lut(const Lut *lut, int64_t value) {

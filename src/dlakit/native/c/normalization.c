@@ -37,7 +37,8 @@ static void normalize_pixel(const Job *job, Word y, Word x) {
     for (Word channel = -reach; channel < lanes(out); channel++) {
         Word newest = channel + reach;
         int64_t value = 0;
-        if (newest < layer->channels) value = converted_input(layer, type, load(channel_start(source, newest) + from, type));
+        if (newest < layer->channels)
+            value = converted_input(layer, type, load(channel_start(source, newest) + from, type));
         NEAR(values, newest) = value;
         if (type == FP16) {
             Float single = cast(SINGLE, (Float)value, WIDE_HALF);

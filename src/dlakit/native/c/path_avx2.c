@@ -41,7 +41,6 @@ TARGET INLINE void vector_store_low_bytes(char *place, Doubles values) {
 #include "vector_sdp.h"
 
 #define TILE_PIXELS 5
-#define UNROLLED _Pragma("GCC unroll 5") for
 
 /* Keeps a sum in its register: compilers otherwise reorder the additions and run out of registers. */
 TARGET INLINE __m256i add_products(__m256i sum, __m256i data, __m256i weights) {
@@ -55,7 +54,7 @@ TARGET INLINE void multiply_tile(const Products *products, int first, int kernel
     const __m256i *weights = (const __m256i *)(products->weights + kernel * layer->bytes_per_kernel);
     const char *windows[TILE_PIXELS];
     __m256i low[TILE_PIXELS], high[TILE_PIXELS];
-    UNROLLED(int p = 0; p < pixels; p++) {
+    UNROLLED (int p = 0; p < pixels; p++) {
         windows[p] = products->input + products->windows[first + p];
         low[p] = high[p] = _mm256_setzero_si256();
     }
@@ -64,14 +63,14 @@ TARGET INLINE void multiply_tile(const Products *products, int first, int kernel
             Word offset = 2 * (row * layer->row_step + column * layer->column_step), end = offset + 2 * layer->depth;
             for (; offset < end; offset += 4, weights += 2) {
                 __m256i low_weights = weights[0], high_weights = weights[1];
-                UNROLLED(int p = 0; p < pixels; p++) {
+                UNROLLED (int p = 0; p < pixels; p++) {
                     __m256i data = _mm256_set1_epi32(load(windows[p] + offset, INT32));
                     low[p] = add_products(low[p], data, low_weights);
                     high[p] = add_products(high[p], data, high_weights);
                 }
             }
         }
-    UNROLLED(int p = 0; p < pixels; p++) {
+    UNROLLED (int p = 0; p < pixels; p++) {
         _mm256_store_si256((__m256i *)&products->sums[first + p][kernel], low[p]);
         _mm256_store_si256((__m256i *)&products->sums[first + p][kernel + 8], high[p]);
     }

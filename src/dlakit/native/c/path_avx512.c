@@ -39,7 +39,6 @@ TARGET INLINE void vector_store_low_bytes(char *place, Doubles values) {
 
 #define TILE_PIXELS 6
 #define TILE_VECTORS 4
-#define UNROLLED _Pragma("GCC unroll 6") for
 /* So many tiles share the prefetching of the next weights: faster, and memory could not keep up. */
 #define PREFETCHING_TILES 8
 
@@ -60,9 +59,9 @@ TARGET INLINE void multiply_tile(const Products *products, int tile, int first, 
 
     const char *windows[TILE_PIXELS];
     __m512i sums[TILE_PIXELS][TILE_VECTORS];
-    UNROLLED(int p = 0; p < pixels; p++) {
+    UNROLLED (int p = 0; p < pixels; p++) {
         windows[p] = products->input + products->windows[first + p];
-        UNROLLED(int v = 0; v < vectors; v++) sums[p][v] = _mm512_loadu_si512(initial + 16 * v);
+        UNROLLED (int v = 0; v < vectors; v++) sums[p][v] = _mm512_loadu_si512(initial + 16 * v);
     }
     for (Word row = 0; row < layer->tap_rows; row++)
         for (Word column = 0; column < layer->tap_columns; column++) {
@@ -70,15 +69,15 @@ TARGET INLINE void multiply_tile(const Products *products, int tile, int first, 
             for (; offset < end; offset += 4, weights += vectors, ahead += ahead_step) {
                 __m512i held[TILE_VECTORS];
                 __builtin_prefetch(AT(ahead), 0, 2);
-                UNROLLED(int v = 0; v < vectors; v++) held[v] = weights[v];
-                UNROLLED(int p = 0; p < pixels; p++) {
+                UNROLLED (int v = 0; v < vectors; v++) held[v] = weights[v];
+                UNROLLED (int p = 0; p < pixels; p++) {
                     __m512i data = _mm512_set1_epi32(load(windows[p] + offset, INT32));
-                    UNROLLED(int v = 0; v < vectors; v++) sums[p][v] = add_products(sums[p][v], data, held[v]);
+                    UNROLLED (int v = 0; v < vectors; v++) sums[p][v] = add_products(sums[p][v], data, held[v]);
                 }
             }
         }
-    UNROLLED(int p = 0; p < pixels; p++)
-        UNROLLED(int v = 0; v < vectors; v++) _mm512_store_si512(&products->sums[first + p][16 * v], sums[p][v]);
+    UNROLLED (int p = 0; p < pixels; p++)
+        UNROLLED (int v = 0; v < vectors; v++) _mm512_store_si512(&products->sums[first + p][16 * v], sums[p][v]);
 }
 
 TARGET INLINE void multiply_tiles(const Products *products, const int vectors) {

@@ -40,7 +40,9 @@ static int64_t pool_integer(const Pooling *layer, const Window *window, const ch
     for (Word row = 0; row < window->rows; row++)
         for (Word column = 0; column < window->columns; column++) {
             int64_t next = load(from + row * window->line_stride + column * window->pixel_stride, type);
-            result = layer->method == SUM ? result + next : layer->method == MAXIMUM ? MAX(result, next) : MIN(result, next);
+            result = layer->method == SUM       ? result + next
+                     : layer->method == MAXIMUM ? MAX(result, next)
+                                                : MIN(result, next);
         }
     return layer->method == SUM ? average(layer, window, result) : result;
 }

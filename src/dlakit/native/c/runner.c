@@ -7,13 +7,15 @@
 
 #define EXPORT __attribute__((visibility("default")))
 #define MOST_THREADS 64
+#define PHASES 2
+#define SPINS_BEFORE_YIELDING 20000
 
 typedef struct {
     const Word *jobs;
     Word job_count;
     char *scratch;
-    atomic_int size; /* 0 until every thread has been started */
-    atomic_int joined, waiting, round;
+    Word parts; /* of each phase */
+    _Atomic Word taken, done;
 } Team;
 
 const Path *path_of(const Job *job) {
@@ -24,44 +26,44 @@ const Path *path_of(const Job *job) {
     return &portable_path;
 }
 
-/* Jobs last microseconds, too short a time to sleep for. Yielding keeps that fair when the cores are all busy. */
-static void wait_for_all(Team *team) {
-    if (team->size == 1) return;
-    int round = team->round;
-    if (++team->waiting == team->size) {
-        team->waiting = 0;
-        team->round++;
+static void run_part(const Team *team, Word phase, Share share) {
+    const Job *job = (const Job *)AT(team->jobs[phase / PHASES]);
+    if (phase % PHASES == 0) {
+        if (job->kind == CONVOLUTION) stage_input(job, team->scratch, share);
+        return;
     }
-    while (team->round == round) sched_yield();
+    switch (job->kind) {
+    case CONVOLUTION: convolve(job, team->scratch, share); break;
+    case POINTWISE: pointwise(job, share); break;
+    case POOLING: pool(job, share); break;
+    default: normalize(job, share);
+    }
 }
 
+/* A part is taken only once the phases before it are done. So a thread that loses its core while it waits holds nobody
+ * up, as it would at a barrier. Phases last microseconds, which is too short a time to sleep for. */
 static void *work(void *argument) {
     Team *team = argument;
-    while (!team->size) sched_yield();
-    Share share = {team->joined++, team->size};
-    for (Word index = 0; index < team->job_count; index++) {
-        const Job *job = (const Job *)AT(team->jobs[index]);
-        switch (job->kind) {
-        case CONVOLUTION:
-            stage_input(job, team->scratch, share);
-            wait_for_all(team);
-            convolve(job, team->scratch, share);
-            break;
-        case POINTWISE: pointwise(job, share); break;
-        case POOLING: pool(job, share); break;
-        default: normalize(job, share);
+    int spins = 0;
+    for (Word next; (next = team->taken) < team->job_count * PHASES * team->parts;) {
+        Share share = {next % team->parts, team->parts};
+        if (team->done >= next - share.index && atomic_compare_exchange_weak(&team->taken, &next, next + 1)) {
+            run_part(team, next / team->parts, share);
+            team->done++;
+            spins = 0;
+        } else if (++spins == SPINS_BEFORE_YIELDING) {
+            sched_yield();
+            spins = 0;
         }
-        wait_for_all(team);
     }
     return NULL;
 }
 
 EXPORT void dlakit_run(const Word *jobs, Word job_count, char *scratch, Word threads) {
-    Team team = {.jobs = jobs, .job_count = job_count, .scratch = scratch};
+    Team team = {.jobs = jobs, .job_count = job_count, .scratch = scratch, .parts = MAX(1, MIN(threads, MOST_THREADS))};
     pthread_t helpers[MOST_THREADS];
     int started = 0;
-    while (started + 1 < MIN(threads, MOST_THREADS) && !pthread_create(&helpers[started], NULL, work, &team)) started++;
-    team.size = started + 1;
+    while (started + 1 < team.parts && !pthread_create(&helpers[started], NULL, work, &team)) started++;
     work(&team);
     while (started) pthread_join(helpers[--started], NULL);
 }

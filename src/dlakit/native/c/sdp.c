@@ -92,8 +92,9 @@ static void finish_any(const Block *block) {
             }
             int64_t value = load(block->in.channels[channel] + block->in.pixels[pixel], block->in.type);
             if (block->in.type == FP16) value = cast(SINGLE, (Float)value, HALF);
-            value = sdp->floating ? float_element(sdp, (Float)value, operands, block->out.type)
-                                  : integer_element(sdp, shift_right(value, block->truncate), operands, block->out.type);
+            value = sdp->floating
+                        ? float_element(sdp, (Float)value, operands, block->out.type)
+                        : integer_element(sdp, shift_right(value, block->truncate), operands, block->out.type);
             store(block->out.channels[channel] + block->out.pixels[pixel], block->out.type, value);
         }
     }
