@@ -60,7 +60,7 @@ def _choose(lut: Lut, look_up: Callable[[Table], tuple[_Place, Array]]) -> Array
 def _extend(entry: int, distance: Array, slope: Slope) -> Array:
     rise, shift = distance * signed(slope.scale, 16), signed(slope.shift, 5)
     rise = shift_left(rise, -shift) if shift < 0 else saturate(shift_right(rise, shift), 32)
-    return signed(entry, 16) + rise
+    return np.asarray(signed(entry, 16) + rise)
 
 
 def sdp_integer_lut(lut: Lut, values: Array) -> Array:

@@ -1,0 +1,74 @@
+"""What the benchmarks share: the full-size models, onnxruntime as the peer, and the way of timing."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from dlakit.base.arrays import FloatArray
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+_ROUNDS = 25
+_WARM_UP_ROUNDS = 2
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Seconds for one image, ours and a peer's, and the most that their ratio may be."""
+
+    job: str
+    ours: float
+    peer_name: str
+    peer: float
+    limit: float
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.peer
+
+    def __str__(self) -> str:
+        return (
+            f"{self.job}: {self.ours * 1e3:.1f} ms, {self.ratio:.2f}x {self.peer_name} ({self.peer * 1e3:.1f} ms); "
+            f"{'within' if self.ratio <= self.limit else 'OVER'} the limit of {self.limit:g}x"
+        )
+
+
+def full_size_model(name: str, scratch: Path) -> Path:
+    """An ONNX network. DLAKIT_MODELS names a folder that keeps them between runs."""
+    folder = Path(os.environ.get("DLAKIT_MODELS") or scratch)
+    subprocess.run(
+        [sys.executable, SHARED / "tools/make_models.py", folder, name], check=True, stdout=subprocess.DEVNULL
+    )
+    return folder / f"{name}.onnx"
+
+
+def onnxruntime_runner(model: Path) -> Callable[[FloatArray], object]:
+    """Runs a model with one input, on one thread."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    name = session.get_inputs()[0].name
+    return lambda image: session.run(None, {name: image})
+
+
+def random_images(shape: Sequence[int], seed: int = 0) -> FloatArray:
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def median_seconds(*contenders: tuple[Callable[[FloatArray], object], Sequence[int]]) -> list[float]:
+    """The processor time of each runner on a new image of its shape. They take turns, so that noise hits all alike."""
+    times: list[list[float]] = [[] for _ in contenders]
+    for round_number in range(_WARM_UP_ROUNDS + _ROUNDS):
+        for (run, shape), taken in zip(contenders, times, strict=True):
+            image = random_images(shape, seed=1 + round_number)
+            start = time.process_time()
+            run(image)
+            taken.append(time.process_time() - start)
+    return [statistics.median(taken[_WARM_UP_ROUNDS:]) for taken in times]

@@ -1,0 +1,40 @@
+"""Runs the benchmarks that are named, or all of them. Exits with 1 if one is over its limit."""
+
+import argparse
+import importlib
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+# Modules beside this one, each with a function `measure`.
+BENCHMARKS = ["resnet50"]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    names = parser.parse_args().names or BENCHMARKS
+    if not set(names) <= set(BENCHMARKS):
+        parser.error(f"choose from: {', '.join(BENCHMARKS)}")
+
+    # These are read when the libraries load. Idle BLAS threads spin, which would count as our time.
+    os.environ.update(OPENBLAS_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
+    from harness import SHARED
+
+    from dlakit.native import kernel_path
+
+    if not SHARED.is_dir():
+        sys.exit("The benchmarks need the models and reference data in ../shared.")
+    print(f"Kernel path: {kernel_path()}. One thread, a new image for each run, median processor time.", flush=True)
+    passed = True
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in names:
+            comparison = importlib.import_module(name).measure(Path(scratch))
+            print(comparison, flush=True)
+            passed &= comparison.ratio <= comparison.limit
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
