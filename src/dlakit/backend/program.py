@@ -58,6 +58,8 @@ class Program(ABC):
     outputs: tuple[Tensor, ...]
     preprocessing: "Preprocessing | None"
     """How a picture becomes a batch; None if the file does not say and none was given."""
+    _scales_known = True
+    """False if a tensor has the scale 1 only because the file does not say."""
 
     def run(self, batch: Batch, *, threads: int = 1) -> dict[str, FloatArray]:
         """The dequantised outputs by name, for a preprocessed float batch of any number of rows."""

@@ -16,11 +16,10 @@ from dlakit.base.files import write_bytes
 from dlakit.base.notices import notice
 from dlakit.cli.failures import run_command
 from dlakit.data.pictures import PictureInput, channel_axis, read_picture
-from dlakit.data.preprocessing import Preprocessing, describe
+from dlakit.data.preprocessing import Preprocessing, describe, nvidia_int8
 from dlakit.nvdla.runtime import NvdlaProgram, load
 from dlakit.nvdla.runtime.cpu import to_half
 from dlakit.nvdla.runtime.dimg import write_output
-from dlakit.nvdla.runtime.program import nvidia_int8
 
 _OUTPUT = "output.dimg"
 _MOST_CHANNELS = 4

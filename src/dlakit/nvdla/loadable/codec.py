@@ -5,12 +5,12 @@ import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import EnumMeta
-from functools import cache
-from operator import attrgetter
+from functools import cache, lru_cache
+from operator import attrgetter, itemgetter
 from typing import Any, Generic, TypeVar, get_args, get_origin
 
 from dlakit.base.errors import UnsupportedError
-from dlakit.nvdla.loadable.descriptors import Lut, Operation, Role
+from dlakit.nvdla.loadable.descriptors import Role
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ class References:
 
 def _slots(kind: Any, prefix: str = "") -> Iterator[Slot]:
     for field in dataclasses.fields(kind):
-        if dataclasses.is_dataclass(field.type):
+        if isinstance(field.type, type):
             yield from _slots(field.type, f"{prefix}{field.name}.")
             continue
         base, code, *extras = get_args(field.type)
@@ -50,19 +50,37 @@ def _slots(kind: Any, prefix: str = "") -> Iterator[Slot]:
         yield Slot(prefix + field.name, code, role, names, get_args(base)[0] if get_origin(base) is tuple else None)
 
 
-def _assembler(kind: Any) -> Callable[[Iterator[Any]], Any]:
+def _assembler(kind: Any) -> Callable[[tuple[Any, ...]], Any]:
     """Makes an instance from its slots' values. It skips __init__, which is slow in a frozen class."""
-    fields = dataclasses.fields(kind)
-    names = [field.name for field in fields]
-    parts = [_assembler(field.type) if dataclasses.is_dataclass(field.type) else next for field in fields]
-    flat = all(part is next for part in parts)
+    names: list[str] = []
+    starts: list[int] = []
+    parts = []
+    start = 0
+    for field in dataclasses.fields(kind):
+        count = 1
+        if isinstance(field.type, type):
+            count = len(list(_slots(field.type)))
+            parts.append((field.name, start, start + count, _part_assembler(field.type)))
+        names.append(field.name)
+        starts.append(start)
+        start += count
+    firsts = itemgetter(*starts)
 
-    def assemble(values: Iterator[Any]) -> Any:
+    def assemble(values: tuple[Any, ...]) -> Any:
         instance = object.__new__(kind)
-        instance.__dict__.update(zip(names, values if flat else [part(values) for part in parts], strict=False))
+        fields = instance.__dict__
+        fields.update(zip(names, firsts(values), strict=True))
+        for name, first, end, part in parts:
+            fields[name] = part(values[first:end])
         return instance
 
     return assemble
+
+
+@cache
+def _part_assembler(kind: Any) -> Callable[[tuple[Any, ...]], Any]:
+    """Most of an operation's cubes, stages and converters are the same as those of the one before."""
+    return lru_cache(maxsize=256)(_assembler(kind))
 
 
 class Codec(Generic[T]):
@@ -113,7 +131,7 @@ class Codec(Generic[T]):
         values = list(self._struct.unpack_from(data, offset))
         for index, slot in self._special:
             values[index] = _restored(slot, values[index], references)
-        descriptor: T = self._assemble(iter(values))
+        descriptor: T = self._assemble(tuple(values))
         return descriptor
 
     def _misfit(self, slot: Slot, value: object) -> UnsupportedError:
@@ -174,7 +192,7 @@ def _restored(slot: Slot, value: Any, references: References) -> Any:
     return tuple(items.unpack(value, references, _COUNT.size + index * items.size) for index in range(count))
 
 
-def disassemble(descriptor: Operation | Lut | Any) -> dict[str, Any]:
+def disassemble(descriptor: object) -> dict[str, Any]:
     """The fields as plain data, nested as the descriptor is, with names for the values that have them."""
     fields: dict[str, Any] = {}
     for slot in codec(type(descriptor)).slots:

@@ -24,6 +24,7 @@ from dlakit.nvdla.loadable.container import (
 from dlakit.nvdla.loadable.descriptors import (
     OPERATIONS,
     Bdma,
+    Conv,
     Cube,
     Dependencies,
     Lut,
@@ -31,7 +32,9 @@ from dlakit.nvdla.loadable.descriptors import (
     Network,
     Operation,
     Pdp,
+    Per,
     Sdp,
+    Uses,
 )
 from dlakit.nvdla.loadable.metadata import BLOB_NAME, HostOperands, Metadata, read_metadata
 
@@ -126,7 +129,18 @@ def read_loadable(data: bytes | memoryview, name: str) -> Loadable:
 
 
 def cubes(operation: Operation) -> Iterator[tuple[str, Cube]]:
-    return ((name, cube) for name in operation.SURFACE if isinstance(cube := getattr(operation, name), Cube))
+    """Those that the operation uses, by name. NVIDIA's compiler leaves addresses in the others."""
+    if isinstance(operation, Bdma):
+        return
+    yield from (("src", operation.src), ("dst", operation.dst))
+    if isinstance(operation, Conv):
+        yield "weights", operation.weights
+        if operation.compressed:
+            yield from (("weight_mask", operation.weight_mask), ("weight_groups", operation.weight_groups))
+    if isinstance(operation, Sdp):
+        for name, stage in (("bs_data", operation.bs), ("bn_data", operation.bn), ("ew_data", operation.ew)):
+            if stage.enable and stage.uses != Uses.NONE and stage.per != Per.LAYER:
+                yield name, getattr(operation, name)
 
 
 def is_fused(operation: object) -> bool:

@@ -11,9 +11,8 @@ from dlakit.base.errors import CalibrationError
 from dlakit.base.files import PathLike
 from dlakit.base.notices import notice
 from dlakit.nvdla.hardware.configs import Config
-from dlakit.nvdla.hardware.layouts import unpack_image_weights, weight_bytes
 from dlakit.nvdla.loadable.container import DATA_TYPES, FEATURE_X8, DamagedError
-from dlakit.nvdla.loadable.descriptors import Conv, PixelFormat, Precision
+from dlakit.nvdla.loadable.descriptors import Conv, PixelFormat
 from dlakit.nvdla.loadable.reader import Binding, CpuTask, Loadable
 from dlakit.nvdla.loadable.stored import StoredTensor
 
@@ -62,9 +61,7 @@ def read_ports(loadable: Loadable, config: Config, table: PathLike | None) -> tu
         if described != [(binding.region, True) for binding in (*loadable.inputs, *loadable.outputs)]:
             raise DamagedError("dlakit's description of its inputs and outputs does not match them")
     else:
-        inputs = [
-            _without_idle_channels(_port(binding, loadable, config), loadable, config) for binding in loadable.inputs
-        ]
+        inputs = [_without_idle_channels(_port(binding, loadable, config), loadable) for binding in loadable.inputs]
         outputs = [_port(binding, loadable, config) for binding in loadable.outputs]
     if table is None:
         return inputs, outputs
@@ -143,7 +140,7 @@ def _check(stored: StoredTensor, loadable: Loadable, config: Config, rows: int =
         raise DamagedError(f"the tensor {stored.name!r} ({shape_text(stored.cube)}) does not fit its memory or shape")
 
 
-def _without_idle_channels(port: Port, loadable: Loadable, config: Config) -> Port:
+def _without_idle_channels(port: Port, loadable: Loadable) -> Port:
     """NVIDIA's compiler widens a picture to four components, with zero weights. Recover the model's own channels."""
     stored = port.stored
     if stored.pixel_format == PixelFormat.FEATURE or stored.channels != 4:
@@ -152,14 +149,14 @@ def _without_idle_channels(port: Port, loadable: Loadable, config: Config) -> Po
     for conv in loadable.operations:
         if not isinstance(conv, Conv) or conv.pixel_format == PixelFormat.FEATURE:
             continue
-        shape = (conv.dst.channels, 4, conv.weights.height, conv.weights.width)
-        dtype = np.dtype(np.int8 if conv.out_precision == Precision.INT8 else np.float16)
-        address = loadable.addresses[conv.weights.address]
-        start = address.offset + conv.weights.offset
-        data = next((data for offset, data in loadable.regions[address.memory].contents if offset == start), None)
-        if data is None or not min(shape) or conv.compressed or len(data) < math.prod(shape) * dtype.itemsize:
+        if conv.weights.address < 0 or conv.compressed:
             return port
-        padded = bytes(data).ljust(weight_bytes(shape, dtype.itemsize), b"\0")
-        used |= unpack_image_weights(config, padded, shape, dtype, 1 << min(conv.y_extension, 2)).any(axis=(0, 2, 3))
+        address = loadable.addresses[conv.weights.address]
+        start, size = address.offset + conv.weights.offset, conv.dst.channels * conv.bytes_per_kernel
+        data = next((data for offset, data in loadable.regions[address.memory].contents if offset == start), None)
+        if data is None or len(data) < size or size % (4 * stored.itemsize):
+            return port
+        # However image weights are grouped, the four components of a pixel stay side by side.
+        used |= np.frombuffer(data[:size], stored.dtype).reshape(-1, 4).any(axis=0)
     channels = 4 if used[3] or not used.any() else 3 if used[1:].any() else 1
     return replace(port, stored=replace(stored, channels=channels, shape=(1, channels, *stored.shape[2:])))

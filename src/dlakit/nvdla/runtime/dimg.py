@@ -39,7 +39,7 @@ def write_output(program: NvdlaProgram, buffer: bytes, raw: bool) -> bytes:
     formats = _OLD_FORMATS if program._loadable.old_layout else _FORMATS
     code = _FORMAT_X8 if entry.pixel_format == FEATURE_X8 and values.dtype == np.int8 else formats[values.dtype.name]
     geometry = (entry.width, entry.height, entry.channels, entry.line_stride, entry.surface_stride)
-    return _HEADER.pack(_MAGIC, 0, code, *geometry, entry.size) + values.tobytes()
+    return _HEADER.pack(_MAGIC, 0, code, *geometry, len(buffer)) + values.tobytes()
 
 
 def compare_output(program: Program, buffer: bytes, path: PathLike) -> str | None:

@@ -9,15 +9,17 @@ from dlakit.nvdla.loadable.container import FEATURE_X8
 from dlakit.nvdla.loadable.descriptors import (
     Activation,
     Bdma,
+    Cdp,
     Conv,
     Engine,
     Memory,
     Operation,
+    Pdp,
     PixelFormat,
     Precision,
     Sdp,
 )
-from dlakit.nvdla.loadable.reader import Loadable
+from dlakit.nvdla.loadable.reader import Loadable, cubes
 
 # NVIDIA's compiler writes for the first three alone.
 _LIKELIEST_FIRST = tuple(dict.fromkeys(("nv_small", "nv_large", "nv_full", *CONFIGS)))
@@ -55,7 +57,7 @@ def infer_target(loadable: Loadable) -> Config:
 def _data_order(loadable: Loadable, config: Config) -> tuple[int, ...]:
     """All of a configuration that decides how this loadable's features and weights are read."""
     convolutions = [operation for operation in loadable.operations if isinstance(operation, Conv)]
-    # Weights in one channel group, or of one tap of a single kernel, lie the same way whatever the group's size.
+    # Weights that fit in one group lie the same way whatever the group's size.
     channels = max((conv.kernel_channels * _image_taps(conv) for conv in convolutions), default=0)
     kernels = max((conv.dst.channels for conv in convolutions), default=0)
     return config.atom_bytes, min(config.atomic_c, channels), min(config.atomic_k, kernels)
@@ -98,16 +100,13 @@ def _needs(operation: Operation, config: Config) -> Iterator[tuple[str, bool]]:
     if isinstance(operation, Bdma):
         memories = [operation.src_memory, operation.dst_memory]
     else:
-        memories = [operation.src.memory, operation.dst.memory]
-    if isinstance(operation, Conv):
-        memories.append(operation.weights.memory)
+        memories = [cube.memory for _, cube in cubes(operation)]
     if isinstance(operation, Conv | Sdp):
         yield f"batches of {operation.batch}", operation.batch <= config.max_batch
     if isinstance(operation, Sdp):
         for name, present in (("bs", config.has_bs), ("bn", config.has_bn), ("ew", config.has_ew)):
             if getattr(operation, name).enable:
                 yield f"the {name.upper()} stage", present
-                memories.append(getattr(operation, f"{name}_data").memory)
         if operation.ew.enable and operation.ew.activation == Activation.LUT:
             yield "the SDP's lookup table", config.has_lut
     if Memory.SRAM in memories:
@@ -120,11 +119,7 @@ def _atom_bytes(loadable: Loadable) -> int | None:
         return loadable.metadata.config.atom_bytes
     if any(binding.tensor.pixel_format == FEATURE_X8 for binding in (*loadable.inputs, *loadable.outputs)):
         return 8
-    results = [
-        operation.dst
-        for operation in loadable.operations
-        if operation.ENGINE in (Engine.SDP, Engine.PDP, Engine.CDP) and not isinstance(operation, Bdma)
-    ]
+    results = [operation.dst for operation in loadable.operations if isinstance(operation, Sdp | Pdp | Cdp)]
     pitches = [cube.line_stride / cube.width for cube in results if cube.memory != Memory.FLY and cube.width]
     # Lines may have gaps, but a file in which every line has one says nothing for certain.
     return next((atom for atom in (8, 16, 32) if atom == min(pitches, default=0)), None)

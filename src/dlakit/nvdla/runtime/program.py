@@ -13,7 +13,7 @@ from dlakit.backend.program import Batch, Buffer, Execution, Probed, Program
 from dlakit.base.arrays import Array, FloatArray
 from dlakit.base.errors import DataError
 from dlakit.base.files import PathLike, read_bytes
-from dlakit.data.preprocessing import Preprocessing, with_default_order
+from dlakit.data.preprocessing import Preprocessing, nvidia_int8, with_default_order
 from dlakit.nvdla.hardware.configs import Config, resolve_target
 from dlakit.nvdla.loadable.container import DamagedError, damaged
 from dlakit.nvdla.loadable.reader import Loadable, read_loadable
@@ -41,6 +41,7 @@ class NvdlaProgram(Program):
             check_fit(loadable, config)
         with self._reporting_damage():
             self._input_ports, self._output_ports = read_ports(loadable, config, calibration_table)
+        self._scales_known = all(port.scale_known for port in (*self._input_ports, *self._output_ports))
         self.target = config.name
         self.inputs = tuple(port.describe(config) for port in self._input_ports)
         self.outputs = tuple(port.describe(config) for port in self._output_ports)
@@ -141,11 +142,6 @@ class NvdlaProgram(Program):
                 f"whole numbers from {limits.min} to {limits.max}, and the batch holds {wrong[0]:g}. Pass the table "
                 "that it was compiled with, as --calibration-table or calibration_table=."
             )
-
-
-def nvidia_int8(pixels: Array) -> Array:
-    """What NVIDIA's runtime makes of pixels for an int8 input."""
-    return np.asarray(np.floor(pixels.astype(np.float64) * 127 / 255 + 0.5))
 
 
 def load(
