@@ -20,6 +20,11 @@ FOUR = "float[4,4,2,3] x"
         ),
         ("s = Shape(x); e = Expand(c, s); y = Concat<axis=1>(e, x)", {"c": (3,)}),
         ("t = Transpose<perm=[1,0,2,3]>(x); y = ReduceMax<axes=[0], keepdims=0>(t)", {}),
+        (
+            "t = Transpose<perm=[1,0,2,3]>(x); r = Reshape(t, s); m = MatMul(r, w); u = Reshape(m, back);"
+            "y = Transpose<perm=[1,0,2]>(u)",
+            {"s": [16, 6], "w": (6, 5), "back": [4, 4, 5]},
+        ),
         ("y = Resize(x, , , s)", {"s": [4, 4, 4, 6]}),
     ],
 )

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,15 @@ from dlakit.graph.parameters import Derived, Store
 from dlakit.graph.rows import BROADCASTING, working_axes
 
 
+class _Place(NamedTuple):
+    """Where the batch is in a tensor. A reshape may merge it with other axes; those before it then make up `outer`."""
+
+    axis: int
+    outer: int = 1
+
+
 def single_row(graph: Graph, store: Store | None) -> Graph:
-    """Follows the batch through every node, as the outermost factor of one axis, and divides it out."""
+    """Follows the batch through every node, as a factor of one axis, and divides it out."""
     sizes = {graph.shapes[name][0] for name in graph.inputs}
     if len(sizes) > 1:
         listed = ", ".join(f"{name} is {shape_text(graph.shapes[name])}" for name in graph.inputs)
@@ -25,49 +33,51 @@ def single_row(graph: Graph, store: Store | None) -> Graph:
     rows = sizes.pop()
     if rows == 1:
         return graph
-    axes = dict.fromkeys(graph.inputs, 0)
+    places = dict.fromkeys(graph.inputs, _Place(0))
     builder = GraphBuilder({name: (1, *graph.shapes[name][1:]) for name in graph.inputs})
     for node in graph.nodes:
-        if not any(name in axes for name in node.inputs):
+        if not any(name in places for name in node.inputs):
             builder.add(node)
             continue
-        axis = _batch_axis(node, graph, axes, rows)
-        if axis is None:
+        place = _place_after(node, graph, places, rows)
+        if place is None:
             raise _mixes_rows(node, rows)
-        axes[node.output] = axis
-        shape = graph.shapes[node.output]
+        places[node.output] = place
+        axis, shape = place.axis, graph.shapes[node.output]
         if isinstance(node.op, ops.Reshape):
             node = replace(node, op=ops.Reshape((-1, *_divided(shape, axis, rows)[1:])))
         inputs = list(node.inputs)
         for index, name in enumerate(inputs):
             own_axis = axis - len(shape) + len(graph.shapes[name])
-            if name not in axes and own_axis >= 0 and graph.shapes[name][own_axis] > 1:
+            if name not in places and own_axis >= 0 and graph.shapes[name][own_axis] > 1:
                 constant = _first_row(graph.producers[name], own_axis, rows, store)
-                if constant is None:
+                if constant is None or place.outer > 1:
                     raise _mixes_rows(node, rows)
                 inputs[index] = constant.output if constant.output in builder.shapes else builder.add(constant)
         builder.add(replace(node, inputs=tuple(inputs)))
     return builder.finish(graph.outputs)
 
 
-def _batch_axis(node: Node, graph: Graph, axes: dict[str, int], rows: int) -> int | None:
-    """The axis of the node's output that holds the batch, or None if the node does not keep the rows apart."""
+def _place_after(node: Node, graph: Graph, places: dict[str, _Place], rows: int) -> _Place | None:
+    """Where the batch is in the node's output, or None if the node does not keep the rows apart."""
     op, result = node.op, graph.shapes[node.output]
-    varying = [(graph.shapes[name], axes[name]) for name in node.inputs if name in axes]
-    shape, axis = varying[0]
+    varying = [(graph.shapes[name], places[name]) for name in node.inputs if name in places]
+    shape, (axis, outer) = varying[0]
     if isinstance(op, ops.Transpose):
-        return op.axes.index(axis)
+        return _Place(op.axes.index(axis), outer)
     if isinstance(op, ops.Reshape):
-        outer = math.prod(shape[:axis])
-        fitting = (k for k, size in enumerate(result) if math.prod(result[:k]) == outer and size % rows == 0)
-        return next(fitting, None)
-    if len({own_axis - len(own) for own, own_axis in varying}) > 1 or axis in working_axes(node, shape):
+        for index, size in enumerate(result):
+            share, rest = divmod(math.prod(shape[:axis]) * outer, math.prod(result[:index]))
+            if share and not rest and size % (share * rows) == 0:
+                return _Place(index, share)
+        return None
+    if len({(place.axis - len(own), place.outer) for own, place in varying}) > 1 or axis in working_axes(node, shape):
         return None
     if isinstance(op, BROADCASTING):
-        return axis + len(result) - len(shape)
+        return _Place(axis + len(result) - len(shape), outer)
     if isinstance(op, ops.Reduce) and not op.keep_axes:
-        return axis - sum(reduced < axis for reduced in op.axes)
-    return axis
+        return _Place(axis - sum(reduced < axis for reduced in op.axes), outer)
+    return _Place(axis, outer)
 
 
 def _first_row(constant: Node, axis: int, rows: int, store: Store | None) -> Node | None:

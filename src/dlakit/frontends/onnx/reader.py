@@ -12,7 +12,7 @@ from dlakit.base.errors import FileError, ModelError, UnsupportedError
 from dlakit.base.files import PathLike, read_bytes
 from dlakit.frontends.emitter import CannotRun, Emitter, pruned
 from dlakit.frontends.inputs import Declared, InputShapes, resolve_inputs
-from dlakit.frontends.onnx import quantized
+from dlakit.frontends.onnx import idioms, quantized
 from dlakit.frontends.onnx.arithmetic import ARITHMETIC
 from dlakit.frontends.onnx.folding import NEVER_CONSTANT, READS_ONLY_SHAPE, fold
 from dlakit.frontends.onnx.movement import MOVEMENT
@@ -40,7 +40,8 @@ _OPERATOR_QUANTISED = ("QLinear", "QGemm", "ConvInteger", "MatMulInteger", "Dyna
 def read_onnx(path: PathLike, input_shapes: InputShapes | None = None) -> tuple[Graph, Store]:
     """The graph of one row, in NCHW as far as it can be, and its weights."""
     graph, store = _convert(_parse(read_bytes(path), path), Path(path), input_shapes)
-    return cancel_transposes(single_row(graph, store)), store
+    graph = idioms.rewrite(single_row(graph, store), store, idioms.upsampling, idioms.local_response)
+    return idioms.rewrite(cancel_transposes(graph), store, idioms.leaky_sum), store
 
 
 def read_onnx_bytes(data: bytes) -> tuple[Graph, Store]:
@@ -56,7 +57,8 @@ def _parse(data: bytes, source: PathLike) -> onnx.ModelProto:
     if not model.graph.output or not model.opset_import:
         raise FileError(f"{source} is truncated or not an ONNX model: it lacks outputs or an opset. Check the file.")
     # Protobuf gives bytes for a name that is not UTF-8.
-    names = [value.name for value in (*model.graph.input, *model.graph.output, *model.graph.initializer)]
+    names = [value.name for value in (*model.graph.input, *model.graph.output)]
+    names += [tensor.name for tensor in model.graph.initializer]
     names += [name for node in model.graph.node for name in (node.name, node.op_type, node.domain, *node.output)]
     if not all(isinstance(name, str) for name in names):
         raise FileError(f"{source} is damaged: a name in it is not text. Copy or export it again.")

@@ -81,8 +81,18 @@ def _conv_transpose(site: Site) -> str:
 
 
 def _pool(site: Site) -> str:
+    shape, out = site.shape, site.out
+    kernel, strides = site.get("kernel_shape"), site.get("strides", ())
+    if len(shape) == 5 and {*kernel[1:], *strides[1:]} == {1} and not any(site.get("pads", ())):
+        # PyTorch's LRN pools along the first of three axes, which is the height of an image of the other two.
+        plain = {"auto_pad": "NOTSET", "ceil_mode": 0, "dilations": [1, 1, 1]}
+        if all(site.get(name, value) == value for name, value in plain.items()):
+            window = ops.Window((kernel[0], 1), (strides[0] if strides else 1, 1))
+            op = ops.Pool("max" if site.node.op_type == "MaxPool" else "average", window)
+            return out.reshape(out.add(op, out.reshape(site.x, (*shape[:3], -1))), (*shape[:2], -1, *shape[3:]))
+
     def apply(image: str) -> str:
-        window = _sliding_window(site, site.get("kernel_shape"))
+        window = _sliding_window(site, kernel)
         overhang = ceil_overhang(window, site.out.shapes[image][2:]) if site.get("ceil_mode") else (0, 0)
         if site.node.op_type == "MaxPool":
             return site.out.add(ops.Pool("max", window, overhang), image)
