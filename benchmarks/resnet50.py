@@ -1,6 +1,5 @@
 """Bit-exact ResNet-50 on nv_small, against onnxruntime's own int8."""
 
-import logging
 from pathlib import Path
 
 import onnx
@@ -23,8 +22,6 @@ class _Reader(quantization.CalibrationDataReader):
 
 
 def _quantized_by_onnxruntime(model: Path, batch: FloatArray, out: Path) -> Path:
-    # It advises a preprocessing step, which has nothing to do on a model that is folded already.
-    logging.disable(logging.WARNING)
     # Unsigned activations with signed weights are its fastest form on x86.
     quantization.quantize_static(
         model,
@@ -35,7 +32,6 @@ def _quantized_by_onnxruntime(model: Path, batch: FloatArray, out: Path) -> Path
         activation_type=quantization.QuantType.QUInt8,
         weight_type=quantization.QuantType.QInt8,
     )
-    logging.disable(logging.NOTSET)
     return out
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 import os
 import sys
 import tempfile
@@ -27,6 +28,8 @@ def main() -> int:
     if not SHARED.is_dir():
         sys.exit("The benchmarks need the models and reference data in ../shared.")
     print(f"Kernel path: {kernel_path()}. One thread, a new image for each run, median processor time.", flush=True)
+    # Both sides give advice on deploying a model, which is beside the point here.
+    logging.disable(logging.WARNING)
     passed = True
     with tempfile.TemporaryDirectory() as scratch:
         for name in names:

@@ -104,12 +104,13 @@ class RandomLayers:
         return native.Elementwise(*multiplier, *alu, self.lut() if self.chance() else None)
 
     def usual_sdp(self, out, shift):
-        """What the compiler mostly asks for: a bias, a scale and perhaps a residual."""
+        """What the compiler mostly asks for: a bias, a scale and perhaps a residual or a limit."""
         lanes = out.shape[0] * out.shape[3]
         bias, scale = (self.cube(lanes, 1, 1, np.int16) for _ in range(2))
         bs = native.Stage(bias, "sum", self.shift(1), scale, shift=self.shift(14), relu=self.chance(0.2))
         residual = self.cube(lanes, *out.shape[1:3], np.int8) if self.chance() else None
-        bn = native.Stage(residual, alu_shift=self.shift(5), relu=self.chance())
+        operand, alu = self.pick((residual, "sum"), (residual, "sum"), (self.number(16), self.pick("min", "max")))
+        bn = native.Stage(operand, alu, self.shift(5), relu=self.chance())
         return native.Sdp(self.pick(bs, bs, None), self.pick(bn, bn, None), converter=self.converter(shift + 2))
 
     def sdp(self, out, shift):

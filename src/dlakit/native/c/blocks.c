@@ -10,20 +10,22 @@ static int pixel_count(const Cube *out, Word index) {
 void list_pixels(ptrdiff_t *offsets, const Cube *out, Word index, Word line_stride, Word pixel_stride) {
     Word first = first_pixel(out, index), width = out->width, x = first % width, row = first / width * line_stride;
     int count = pixel_count(out, index), pixel = 0;
-    for (; pixel < count; pixel++) {
-        offsets[pixel] = row + x * pixel_stride;
-        if (++x == width) x = 0, row += line_stride;
+    if (line_stride == width * pixel_stride) width = INT32_MAX; /* rows with no gaps are one run */
+    for (; pixel < count; x = 0, row += line_stride) {
+        int end = (int)MIN(count, pixel + width - x);
+        for (Word offset = row + x * pixel_stride; pixel < end; offset += pixel_stride) offsets[pixel++] = offset;
     }
     for (; pixel % PIXEL_GROUP; pixel++) offsets[pixel] = offsets[count - 1];
 }
 
 static void list_channels(Stream *stream, const Cube *cube, Word first, int count) {
     char *surface = AT(cube->address) + first / cube->atom * cube->surface_stride;
-    Word lane = first % cube->atom;
+    const Word atom = cube->atom, surface_stride = cube->surface_stride, lane_stride = cube->lane_stride;
+    Word lane = first % atom;
     stream->type = cube->type;
     for (int channel = 0; channel < count; channel++, lane++) {
-        if (lane == cube->atom) lane = 0, surface += cube->surface_stride;
-        stream->channels[channel] = surface + lane * cube->lane_stride;
+        if (lane == atom) lane = 0, surface += surface_stride;
+        stream->channels[channel] = surface + lane * lane_stride;
     }
 }
 
@@ -34,12 +36,17 @@ void select_channels(Block *block, const Job *job, Word first) {
     for (int index = 0; index < OPERANDS; index++) {
         const Operand *operand = &job->sdp.operands[index];
         Stream *stream = &block->streams[index];
+        double *constants = block->constants[index];
         if (!job->sdp.units[index / 2].present) continue;
         if (operand->kind >= PER_CHANNEL) list_channels(stream, &operand->cube, first, count);
-        double number = operand->kind == NUMBER ? (double)operand->number : 1;
-        for (int channel = 0; channel < count; channel++)
-            block->constants[index][channel] =
-                operand->kind == PER_CHANNEL ? load(stream->channels[channel], stream->type) : number;
+        if (operand->kind == PER_CHANNEL) {
+            const Word type = stream->type;
+            for (int channel = 0; channel < count; channel++)
+                constants[channel] = load(stream->channels[channel], type);
+        } else {
+            const double number = operand->kind == NUMBER ? (double)operand->number : 1;
+            for (int channel = 0; channel < count; channel++) constants[channel] = number;
+        }
     }
 }
 

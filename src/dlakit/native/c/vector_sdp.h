@@ -147,21 +147,27 @@ TARGET static void finish_in_steps(const Block *block, const Stage stages[2]) {
     }
 }
 
-/* The converter's result for the last stage's unsaturated value. */
+/* For a usual layer, the output for what BS, with any residual, makes. */
 static int64_t output_for(const Sdp *sdp, int64_t value) {
-    int relu = sdp->units[BS].relu || sdp->units[BN].relu;
-    return convert(relu ? MAX(value, 0) : value, &sdp->converter, 8);
+    const Unit *bn = &sdp->units[BN];
+    if (sdp->units[BS].relu) value = MAX(value, 0);
+    if (sdp->operands[ALU_OPERAND(BN)].kind == NUMBER) {
+        int64_t limit = shift_left(sdp->operands[ALU_OPERAND(BN)].number, bn->alu_shift);
+        value = bn->alu == MAXIMUM ? MAX(value, limit) : MIN(value, limit);
+    }
+    return convert(bn->relu ? MAX(value, 0) : value, &sdp->converter, 8);
 }
 
-/* Most layers add a bias and scale in BS, and at most add a residual in BN. Then no saturation needs a step of its own:
- * the converter is monotonic, so the last stage's limits move to its output, and BS's limits cannot be seen there. */
+/* Most layers add a bias and scale in BS, and at most clip or add a residual in BN. Then no limit needs a step of its
+ * own: the converter is monotonic, so the last limits move to its output, and those before a residual cannot be seen.
+ */
 static int is_usual(const Block *block, const Stage stages[2]) {
     const Sdp *sdp = block->sdp;
     const Stage *bs = &stages[BS], *bn = &stages[BN];
     if (block->truncate || sdp->converter.shift > USUAL_CONVERTER_SHIFT || bs->prelu || bn->multiplies) return 0;
     if (bs->alu_kind == PER_ELEMENT || bs->mul_kind == PER_ELEMENT || (bs->alu_kind != ABSENT && bs->alu != SUM))
         return 0;
-    if (bn->alu_kind == ABSENT) return 1;
+    if (bn->alu_kind == ABSENT || (bn->alu_kind == NUMBER && bn->alu != SUM)) return 1;
     if (bn->alu_kind != PER_ELEMENT || bn->alu != SUM || bs->relu) return 0;
     if (block->streams[ALU_OPERAND(BN)].type != INT8 || sdp->units[BN].alu_shift > 23) return 0;
     int64_t reach = (int64_t)128 << sdp->units[BN].alu_shift;
@@ -202,7 +208,7 @@ TARGET static void finish_int8(const Block *block) {
     const Stage stages[2] = {stage_of(block->sdp, BS), stage_of(block->sdp, BN)};
     if (!is_usual(block, stages))
         finish_in_steps(block, stages);
-    else if (stages[BN].alu_kind == ABSENT)
+    else if (stages[BN].alu_kind != PER_ELEMENT)
         finish_usual(block, stages, 0);
     else
         finish_usual(block, stages, 1);
