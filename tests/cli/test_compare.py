@@ -179,3 +179,17 @@ def test_nvidias_loadable_is_compared_at_its_outputs(data):
     )
     assert finished.json["layers"][-1]["accumulated_error"] < 0.05
     assert "only the outputs are compared" in finished.err
+
+
+def test_layers_split_into_tiles(tmp_path):
+    (tmp_path / "net.prototxt").write_text("""
+        layer { name: "data" type: "Input" top: "data" input_param { shape { dim: 1 dim: 8 dim: 200 dim: 200 } } }
+        layer { name: "conv" type: "Convolution" bottom: "data" top: "conv"
+                convolution_param { num_output: 8 kernel_size: 3 } }
+    """)
+    model = (tmp_path / "net.prototxt", "--weights", seeded_caffemodel(tmp_path / "net.prototxt", tmp_path / "weights"))
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).uniform(-1, 1, (1, 8, 200, 200)))
+    options = ("--target", "nv_small", "--calibrate", tmp_path / "x.npy", "-o", tmp_path / "net.nvdla")
+    assert dlakit("compile", *model, *options).text
+    report = compare(tmp_path / "net.nvdla", tmp_path / "x.npy", "--json", model=model).json
+    assert report["layers"][-1]["own_error"] < 0.03

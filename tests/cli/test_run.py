@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -50,6 +51,10 @@ def test_outputs_are_written_in_the_order_of_the_inputs(lenet):
     assert np.array_equal(np.load("out.npz")["prob"], load_program(lenet).run(rows)["prob"])
     dlakit("run", *MODEL, *SCALE, SEVEN, "two.npy", "-o", "float.npy")
     assert np.allclose(np.load("float.npy"), load_model(PROTOTXT, weights=WEIGHTS).run(rows)["prob"], atol=1e-5)
+
+
+def test_outputs_may_go_to_a_device(lenet):
+    assert dlakit("run", lenet, SEVEN, "-o", os.devnull).status == 0
 
 
 def test_image_of_the_wrong_size(tmp_path, lenet):
@@ -129,7 +134,7 @@ def test_nvidias_loadable_matches_what_its_runtime_wrote(tmp_path, data):
     for expected in (*folder.glob("*.output.*"), tmp_path / "text.dimg"):
         finished = dlakit(*command, digits / "seven.pgm", "--expect", expected)
         assert "class 7" in finished.text
-        assert finished.err.count("NVIDIA's conversion") == 1
+        assert finished.err.count("NVIDIA's conversion") == finished.err.count("at scale 1") == 1
         assert expected.name in dlakit(*command, digits / "two.pgm", "--expect", expected).refusal
 
 

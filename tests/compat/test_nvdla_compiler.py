@@ -48,7 +48,7 @@ def test_dlakit_run_agrees_with_the_runtime(tmp_path, arguments, target):
 
 
 def test_fp16_needs_no_table(tmp_path):
-    assert nvdla_compiler("--cprecision", "fp16").status == 0
+    assert "compiled as --informat nchw" in nvdla_compiler("--cprecision", "fp16").err
     assert runtime_output(tmp_path, SEVEN).argmax() == 7
     assert "matches" in dlakit("run", "fast-math.nvdla", SEVEN, "--expect", "output.dimg").text
 

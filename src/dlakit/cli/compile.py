@@ -10,6 +10,7 @@ from dlakit.cli.output import check_destination, print_json
 from dlakit.cli.programs import open_model
 from dlakit.data.pictures import channel_axis
 from dlakit.data.preprocessing import describe
+from dlakit.nvdla.compiler.target import DEFAULT_SRAM_SIZE
 
 
 @with_preprocessing_flags
@@ -34,6 +35,9 @@ def command(
     input_format: Annotated[
         str, typer.Option(metavar="feature|image", help="The input buffer: feature cubes, or packed pixels.")
     ] = "feature",
+    sram_size: Annotated[
+        int, typer.Option(metavar="BYTES", help="For a target with an SRAM port; 0 for none.")
+    ] = DEFAULT_SRAM_SIZE,
     flags: PreprocessingFlags,
     as_json: options.Json = False,
 ) -> None:
@@ -51,6 +55,7 @@ def command(
         precision=precision.lower(),
         allow_fallback=allow_fallback,
         input_format=input_format.lower(),
+        sram_size=sram_size,
         save_calibration_table=save_calibration_table,
     )
     program.save(output)
@@ -61,6 +66,7 @@ def command(
     print(f"wrote {output}: {program.target}, {precision.lower()}, {size:,} bytes")
     for role, tensors in (("input ", program.inputs), ("output", program.outputs)):
         for tensor in tensors:
-            print(f"  {role}  {tensor.name}: {shape_text(tensor.shape)}, {tensor.dtype}, scale {tensor.scale:.6g}")
+            encoding = f"scale {tensor.scale:.6g}" + (f", zero point {tensor.zero_point}" if tensor.zero_point else "")
+            print(f"  {role}  {tensor.name}: {shape_text(tensor.shape)}, {tensor.dtype}, {encoding}")
     if program.preprocessing and channel_axis(program.inputs[0].shape):
         print(f"  images  {describe(program.preprocessing)}")

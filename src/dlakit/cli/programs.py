@@ -2,19 +2,21 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dlakit.backend.program import Program
 from dlakit.base.arrays import FloatArray, Shape
-from dlakit.base.errors import DataError, OptionError
+from dlakit.base.errors import DataError, FileError, OptionError
 from dlakit.base.files import read_bytes
 from dlakit.base.notices import notice
 from dlakit.cli.options import PreprocessingFlags, parse_input_shapes
 from dlakit.data.datasets import DataSet, open_data, open_each
 from dlakit.data.preprocessing import Preprocessing, with_default_order
 from dlakit.data.stored import open_arrays, split_key
+from dlakit.frontends.formats import file_format
 from dlakit.report.networks import CompiledNetwork, FloatNetwork, Network
 
 if TYPE_CHECKING:
@@ -66,7 +68,7 @@ class Feed:
         batch = self.converter._from_pixels(pixels)
         notice(
             "the program stores no preprocessing, so pictures get NVIDIA's conversion: BGR, and for int8 "
-            "round(pixel * 127 / 255). For another, pass --calibration-table, --pixel-scale, --mean and --std."
+            "round(pixel * 127 / 255). For another, pass --pixel-scale, --mean, --std and --channel-order."
         )
         return batch
 
@@ -81,6 +83,10 @@ def open_program(
     shapes = {tensor.name: (1, *tensor.shape[1:]) for tensor in program.inputs}
     # Files that store no preprocessing come from the vendors' Caffe flows, which take BGR.
     preprocessing = with_default_order(flags.over(program.preprocessing), "bgr")
+    if program.inputs and not program._scales_known:
+        notice(
+            f"{path} stores no scales, so its int8 values are taken at scale 1. Pass --calibration-table for real ones."
+        )
     by_vendor = program.preprocessing is None and not flags.sets_values
     return program, Feed(shapes, preprocessing, program if by_vendor else None, flags != PreprocessingFlags())
 
@@ -105,7 +111,7 @@ def open_network(
     flags: PreprocessingFlags,
 ) -> tuple[Network, Feed]:
     """A compiled program, or a float model as its baseline."""
-    if weights is None and path.suffix.lower() not in _MODEL_SUFFIXES:
+    if weights is None and not _is_model(path):
         if input_shapes:
             raise OptionError(f"--input-shape is for float models, and the shapes of {path} are fixed. Leave it out.")
         program, feed = open_program(path, target, calibration_table, flags)
@@ -132,6 +138,12 @@ def read_buffers(program: Program, sources: Sequence[str]) -> list[bytes]:
                 f"({tensor.dtype}, {tensor.layout}). Give a buffer that was packed for this program, or an array."
             )
     return buffers
+
+
+def _is_model(path: Path) -> bool:
+    with suppress(FileError):
+        return path.suffix.lower() in _MODEL_SUFFIXES or file_format(path) == "onnx"
+    return False
 
 
 def _holds_every_input(source: str) -> bool:

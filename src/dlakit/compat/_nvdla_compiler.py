@@ -42,13 +42,17 @@ def _compile(arguments: list[str]) -> None:
             "NVIDIA's runtime makes one input of 1, 3 or 4 channels from an image, and this network takes something "
             "else. Its inputs are compiled as feature data: fill them yourself, or use dlakit run with arrays."
         )
+    image_mode = takes_image and flags.informat == "nhwc"
+    if image_mode and flags.cprecision == "fp16" and model.inputs[0].shape[1] == 1:
+        notice("NVIDIA's runtime cannot fill a grey fp16 input in image mode, so it is compiled as --informat nchw.")
+        image_mode = False
     program = _api.compile(
         model,
         target=_TARGET_ALIASES.get(flags.configtarget, flags.configtarget),
         precision=flags.cprecision,
         calibration_table=flags.calibtable,
         preprocessing=_conversion(model, flags) if takes_image else None,
-        input_format="image" if takes_image and flags.informat == "nhwc" else "feature",
+        input_format="image" if image_mode else "feature",
     )
     # NVIDIA's compiler writes to the working directory whatever -o says, and scripts rely on that.
     name = Path(f"{flags.profile}.nvdla")
@@ -96,9 +100,6 @@ def _check(flags: argparse.Namespace) -> None:
             "int8 needs a calibration table. Pass --calibtable FILE; "
             "dlakit compile --calibrate DATA --save-calibration-table FILE makes one."
         )
-    if flags.cprecision == "fp16" and flags.calibtable is not None:
-        notice("fp16 needs no scales, so --calibtable has no effect.")
-        flags.calibtable = None
     if flags.quantizationMode == "per-kernel":
         notice("--quantizationMode per-kernel has no effect: weights always get a scale for each filter.")
     if flags.profile != "fast-math":

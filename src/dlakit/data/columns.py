@@ -118,5 +118,5 @@ def _picture_shape(source: str, found: Shape, pictures: PictureInput) -> tuple[S
         return (*found[2:], 1), False
     raise DataError(
         f"{source} is uint8 of {shape_text(found)}, and pictures are N x H x W, or N x H x W x C in RGB order. "
-        "Transpose it to that, or give a float batch."
+        + ("Are these the labels? Give the images." if len(found) == 1 else "Transpose it, or give a float batch.")
     )

@@ -1,6 +1,7 @@
 """Arrays in .npy, .npz and IDX files, read some rows at a time. Nothing is ever unpickled."""
 
 import gzip
+import io
 import math
 import struct
 import zipfile
@@ -15,7 +16,7 @@ import numpy as np
 
 from dlakit.base.arrays import Array, Shape, shape_text
 from dlakit.base.errors import FileError
-from dlakit.base.files import PathLike, atomic_output
+from dlakit.base.files import PathLike, write_bytes
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _READ_FAULTS = (OSError, EOFError, ValueError, struct.error, zlib.error, zipfile.BadZipFile)
@@ -110,10 +111,12 @@ def pick(
 
 def write_npz(path: PathLike, arrays: Mapping[str, Array]) -> None:
     # np.savez takes the names as keywords, so it cannot write a tensor that is called "file".
-    with atomic_output(path) as file, zipfile.ZipFile(file, "w") as archive:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
+    write_bytes(path, content.getvalue())
 
 
 def _member(path: Path, name: str) -> Callable[[], AbstractContextManager[Any]]:
