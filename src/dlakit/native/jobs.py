@@ -126,16 +126,17 @@ class Job:
         tap_columns = 1 if layer.dilation[1] == 1 else kernel_columns
         depth = round_up(kernel_columns // tap_columns * channels, packing.depth)
         if values.dtype == np.float16:
-            packed, order = layer.weights.form(pack_halves, layer.image_rows)
+            packed, order, nan_weights = layer.weights.form(pack_halves, layer.image_rows)
             row, column, channel = np.unravel_index(np.maximum(order, 0), values.shape[1:])
             extra = np.where(order < 0, -1, row * row_step + column * column_step + channel).astype(np.int64)
         else:
             packed, extra = layer.weights.form(pack_integers, kernel_rows * tap_columns, packing)
+            nan_weights = np.array(False)
         return (
             *(channels, kernels, *layer.stride, *layer.padding),
             *(signed(layer.pad_value, 8 * values.itemsize), layer.truncate % 32, layer.nan_to_zero),
             *(rows, columns, pitch, packing.element_size),
-            *(kernel_rows, tap_columns, row_step, column_step, depth, wide),
+            *(kernel_rows, tap_columns, row_step, column_step, depth, wide, bool(nan_weights)),
             *(self._address_of(packed), packed[0].nbytes, self._address_of(extra)),
         )
 

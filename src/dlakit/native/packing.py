@@ -9,6 +9,7 @@ from dlakit.native.weights import pass_order
 
 _CACHE_LINE = 64
 _KERNEL_MULTIPLE = 16
+_BLOCK_KERNELS = 64
 
 
 class Packing(NamedTuple):
@@ -20,7 +21,7 @@ class Packing(NamedTuple):
 
 
 PLAIN = Packing(kernels=1, depth=8, element_size=2)
-PACKINGS = {"portable": PLAIN, "avx2": Packing(16, 2, 2), "avx512-vnni": Packing(64, 4, 1)}
+PACKINGS = {"portable": PLAIN, "avx2": Packing(16, 2, 2), "avx512-vnni": Packing(_BLOCK_KERNELS, 4, 1)}
 
 
 def aligned_bytes(size: int) -> Array:
@@ -29,25 +30,28 @@ def aligned_bytes(size: int) -> Array:
     return room[-room.ctypes.data % _CACHE_LINE :][:size]
 
 
+def _interleaved(words: Array, group_kernels: int) -> Array:
+    """(kernels, words) as [group][word][kernel], in bytes, with as many rows as there are kernels."""
+    packed = aligned_bytes(words.nbytes).reshape(len(words), -1)
+    for first in range(0, len(words), group_kernels):
+        group = words[first : first + group_kernels].T
+        packed[first : first + group_kernels].view(words.dtype).reshape(group.shape)[...] = group
+    return packed
+
+
 def pack_integers(values: Array, runs: int, packing: Packing) -> tuple[Array, Array]:
     """Each kernel is cut into `runs`, each filled up with zeros. Also gives what undoes an input offset of 128."""
     kernels, depth = len(values), values[0].size // runs
     shape = round_up(kernels, _KERNEL_MULTIPLE), runs, round_up(depth, packing.depth)
     padded = np.zeros(shape, f"i{packing.element_size}")
     padded[:kernels, :, :depth] = values.reshape(kernels, runs, depth)
-    packed = aligned_bytes(padded.nbytes).reshape(len(padded), -1)
-    if packing is PLAIN:
-        packed[...] = padded.reshape(len(padded), -1).view(np.uint8)
-    else:
-        words = padded.reshape(len(padded), -1).view(np.int32)
-        for first in range(0, len(words), packing.kernels):
-            group = words[first : first + packing.kernels].T
-            packed[first : first + packing.kernels].view(np.int32).reshape(group.shape)[...] = group
-    return packed, -128 * padded.sum(axis=(1, 2), dtype=np.int32)
+    flat = padded.reshape(len(padded), -1)
+    packed = flat if packing is PLAIN else _interleaved(flat.view(np.int32), packing.kernels)
+    return packed, -128 * flat.sum(axis=1, dtype=np.int32)
 
 
-def pack_halves(values: Array, image_rows: int) -> tuple[Array, Array]:
-    """Each kernel's weights in the order of the multipliers' passes, and that order."""
+def pack_halves(values: Array, image_rows: int) -> tuple[Array, Array, Array]:
+    """The weights in the order of the multipliers' passes, that order, and whether any weight is a NaN."""
     order = pass_order(values.shape, image_rows).ravel()
-    flat = np.pad(values.view(np.uint16).reshape(len(values), -1), ((0, 0), (0, 1)))
-    return np.ascontiguousarray(flat[:, order]), order
+    flat = np.pad(values.view(np.uint16).reshape(len(values), -1), ((0, -len(values) % _KERNEL_MULTIPLE), (0, 1)))
+    return _interleaved(flat[:, order], _BLOCK_KERNELS), order, np.asarray(np.isnan(values).any())

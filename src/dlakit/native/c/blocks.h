@@ -37,17 +37,21 @@ typedef struct {
     int32_t (*sums)[BLOCK_CHANNELS];
 } Products;
 
-/* The integer sum of one pass of the fp16 multipliers: its value is sum * 2^(exponent - 50). */
+/* One pass of the fp16 multipliers, for each kernel of a block. Only the multipliers with non-zero data are listed. */
 typedef struct {
-    int64_t sum;
-    int exponent, has_nan;
+    int kernels, active;
+    uint16_t data[PRODUCTS_PER_PASS];
+    const uint16_t *weights[PRODUCTS_PER_PASS]; /* one for each kernel */
+    /* The result: sum * 2^(exponent - 50). */
+    int64_t sums[BLOCK_CHANNELS];
+    int32_t exponents[BLOCK_CHANNELS];
 } Pass;
 
 /* What each instruction set does in its own way. */
 typedef struct {
     void (*multiply_int8)(const Products *);
     void (*finish_int8)(const Block *); /* BS, BN and the converter; NULL leaves them to the general code */
-    Pass (*multiply_fp16)(const uint16_t *data, const uint16_t *weights);
+    void (*multiply_fp16)(Pass *);
 } Path;
 
 extern const Path portable_path, avx2_path, avx512_vnni_path;

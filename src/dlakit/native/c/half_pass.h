@@ -30,25 +30,33 @@ INLINE CarrySave booth_rows(uint32_t data, uint32_t codes, int first) {
     return carry_save(carry_save(carry_save((CarrySave){rows[0], rows[1]}, rows[2]), rows[3]), rows[4]);
 }
 
-TARGET static Pass multiply_fp16(const uint16_t *data, const uint16_t *weights) {
-    int32_t exponents[PRODUCTS_PER_PASS], largest = 0, top = 0;
-    for (int i = 0; i < PRODUCTS_PER_PASS; i++) {
-        int32_t a = data[i] & 0x7FFF, b = weights[i] & 0x7FFF;
-        /* An idle multiplier gets an exponent so low that its product is dropped. */
-        exponents[i] = MIN(a, b) ? 4 * ((a >> 12) + (b >> 12)) : -32;
-        largest = MAX(largest, exponents[i]);
-        int32_t larger = MAX(a, b);
-        top = MAX(top, larger);
+/* A zero weight gets an exponent so low that its product is dropped. */
+INLINE int32_t exponent_of(uint32_t data, uint32_t weight) {
+    return weight & 0x7FFF ? (int32_t)((data >> 10 & 28) + (weight >> 10 & 28)) : -32;
+}
+
+TARGET static void multiply_fp16(Pass *pass) {
+    const int kernels = pass->kernels & ~15;
+    int32_t largest[BLOCK_CHANNELS] = {0};
+    int64_t sums[BLOCK_CHANNELS] = {0};
+    for (int i = 0; i < pass->active; i++)
+        for (int k = 0; k < kernels; k++) {
+            int32_t exponent = exponent_of(pass->data[i], pass->weights[i][k]);
+            largest[k] = MAX(largest[k], exponent);
+        }
+    for (int i = 0; i < pass->active; i++) {
+        const uint32_t data = pass->data[i], significand = significand_of(data);
+        const uint16_t *weights = pass->weights[i];
+        for (int k = 0; k < kernels; k++) {
+            uint32_t weight = weights[k], gap = (uint32_t)(largest[k] - exponent_of(data, weight)), shift = gap & 31;
+            /* Complementing a Booth code negates its digit. */
+            uint32_t codes = significand_of(weight) << 1 ^ -((data ^ weight) >> 15);
+            CarrySave low = booth_rows(significand, codes, 0), high = booth_rows(significand, codes, 8);
+            CarrySave all = carry_save(carry_save(low, high.sum), high.carry);
+            uint32_t product = (all.sum >> shift) + (all.carry >> shift) - (0x55550000u >> shift);
+            sums[k] += (int32_t)(product & -(uint32_t)(gap < 32));
+        }
     }
-    int64_t sum = 0;
-    for (int i = 0; i < PRODUCTS_PER_PASS; i++) {
-        uint32_t a = data[i], b = weights[i], gap = (uint32_t)(largest - exponents[i]), shift = gap & 31;
-        /* Complementing a Booth code negates its digit. */
-        uint32_t codes = significand_of(b) << 1 ^ -((a ^ b) >> 15);
-        CarrySave low = booth_rows(significand_of(a), codes, 0), high = booth_rows(significand_of(a), codes, 8);
-        CarrySave all = carry_save(carry_save(low, high.sum), high.carry);
-        uint32_t product = (all.sum >> shift) + (all.carry >> shift) - (0x55550000u >> shift);
-        sum += (int32_t)(product & -(uint32_t)(gap < 32));
-    }
-    return (Pass){sum, largest, top > 0x7C00};
+    memcpy(pass->sums, sums, sizeof sums);
+    memcpy(pass->exponents, largest, sizeof largest);
 }

@@ -15,9 +15,9 @@ typedef struct {
 INLINE int headroom(int64_t mantissa) { return __builtin_clrsbll(mantissa) - (64 - MANTISSA_BITS); }
 INLINE int64_t times_two_to(int64_t value, int shift) { return (int64_t)((uint64_t)value << shift); }
 
-INLINE void accumulate(Total *total, Pass pass) {
-    int room = headroom(pass.sum), exponent = pass.exponent - room + 51, gap = exponent - total->exponent;
-    int64_t addend = times_two_to(pass.sum, room);
+INLINE void accumulate(Total *total, int64_t addend, int addend_exponent) {
+    int room = headroom(addend), exponent = addend_exponent - room + 51, gap = exponent - total->exponent;
+    addend = times_two_to(addend, room);
     int64_t large = gap > 0 ? addend : total->mantissa, small = gap > 0 ? total->mantissa : addend;
     exponent = MAX(exponent, total->exponent);
     gap = MAX(gap, -gap);
@@ -47,32 +47,44 @@ static Float to_single(Total total) {
            ((Float)(total.mantissa < 0) << 31);
 }
 
-static Float nan_among(const uint16_t *halves, Float found) {
-    for (int i = 0; i < PRODUCTS_PER_PASS && !found; i++)
-        if (is_nan(HALF, halves[i])) found = cast(SINGLE, halves[i], HALF);
-    return found;
+static void note_nan(Total *total, Float half) {
+    if (!total->nan && is_nan(HALF, half)) total->nan = cast(SINGLE, half, HALF);
+}
+
+/* Weights lie as [up to 64 kernels at a time][pass][multiplier][kernel]. */
+static void add_pass(const Products *products, const Path *path, const uint16_t *window, Word start, Total *totals) {
+    const int64_t *offsets = (const int64_t *)AT(products->layer->extra) + start;
+    const int kernels = products->kernels;
+    const uint16_t *weights = (const uint16_t *)products->weights + start * kernels;
+    if (products->layer->nan_weights)
+        for (int i = 0; i < PRODUCTS_PER_PASS * kernels; i++) note_nan(&totals[i % kernels], weights[i]);
+    Pass pass;
+    int active = 0;
+    for (int i = 0; i < PRODUCTS_PER_PASS; i++) {
+        uint16_t data = offsets[i] < 0 ? 0 : window[offsets[i]];
+        if (is_nan(HALF, data))
+            for (int kernel = 0; kernel < kernels; kernel++) note_nan(&totals[kernel], data);
+        pass.data[active] = data;
+        pass.weights[active] = weights + i * kernels;
+        active += magnitude(HALF, data) != 0;
+    }
+    pass.kernels = kernels;
+    pass.active = active;
+    path->multiply_fp16(&pass);
+    for (int kernel = 0; kernel < kernels; kernel++)
+        if (pass.sums[kernel]) accumulate(&totals[kernel], pass.sums[kernel], pass.exponents[kernel]);
 }
 
 void multiply_halves(const Products *products, const Path *path) {
     const Convolution *layer = products->layer;
-    const int64_t *offsets = (const int64_t *)AT(layer->extra);
-    int kernels = (int)MIN(products->kernels, layer->kernels - products->first_kernel);
     for (int pixel = 0; pixel < products->pixels; pixel++) {
         const uint16_t *window = (const uint16_t *)(products->input + products->windows[pixel]);
         Total totals[BLOCK_CHANNELS] = {0};
-        for (Word start = 0; start < layer->bytes_per_kernel / 2; start += PRODUCTS_PER_PASS) {
-            uint16_t data[PRODUCTS_PER_PASS];
-            for (int i = 0; i < PRODUCTS_PER_PASS; i++)
-                data[i] = offsets[start + i] < 0 ? 0 : window[offsets[start + i]];
-            for (int kernel = 0; kernel < kernels; kernel++) {
-                const uint16_t *weights =
-                    (const uint16_t *)(products->weights + kernel * layer->bytes_per_kernel) + start;
-                Pass pass = path->multiply_fp16(data, weights);
-                if (pass.has_nan) totals[kernel].nan = nan_among(data, nan_among(weights, totals[kernel].nan));
-                if (pass.sum) accumulate(&totals[kernel], pass);
-            }
-        }
+        for (Word start = 0; start < layer->bytes_per_kernel / 2; start += PRODUCTS_PER_PASS)
+            add_pass(products, path, window, start, totals);
+        /* Beyond the last kernel there is no multiplier, so not even a NaN gets through. */
         for (int kernel = 0; kernel < products->kernels; kernel++)
-            products->sums[pixel][kernel] = (int32_t)to_single(totals[kernel]);
+            products->sums[pixel][kernel] =
+                products->first_kernel + kernel < layer->kernels ? (int32_t)to_single(totals[kernel]) : 0;
     }
 }

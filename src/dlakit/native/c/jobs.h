@@ -83,6 +83,7 @@ typedef struct {
     Word rows, columns, pitch, element_size;
     Word tap_rows, tap_columns, row_step, column_step, depth;
     Word wide; /* sums may pass 32 bits */
+    Word nan_weights;
     Word weights, bytes_per_kernel;
     Word extra; /* AVX-512: the sums to start from. fp16: each multiplier's offset in the window, or -1 */
 } Convolution;
