@@ -52,8 +52,9 @@ class Binder:
 
     def bind(self, layer: Layer) -> Step:
         # Sparse memory moves as it grows, so let it finish before any view is kept.
-        for cube in (*layer.reads, *layer.writes):
-            self._memory.view(cube.address, cube.span, cube.space, user=cube.port.name)
+        for cubes, writing in ((layer.reads, False), (layer.writes, True)):
+            for cube in cubes:
+                self._memory.view(cube.address, cube.span, cube.space, writing, cube.port.name)
         if isinstance(layer, Pipeline):
             return join(self._pipeline(layer))
         source, out = self._array(layer.source), self._array(layer.destination, writing=True)

@@ -62,6 +62,7 @@ class Chip:
             "RBK": not config.has_rubik,
         }
         self._units = {name: Unit(name, list(group)) for name, group in groupby(self._map, lambda r: r.unit)}
+        self._convolution_units = [self._units[name] for name in CONVOLUTION_UNITS]
         writers: dict[str, Writer] = {
             "D_OP_ENABLE": self._write_enable,
             "S_POINTER": self._write_pointer,
@@ -237,6 +238,8 @@ class Chip:
         if not value & 1:
             return
         unit.enabled[unit.producer] = unit.locked[unit.producer] = True
+        if unit in self._convolution_units and not all(each.ready for each in self._convolution_units):
+            return
         while units := next((units for units in self._chains() if all(unit.ready for unit in units)), None):
             if units != [self._units["SDP_RDMA"]]:
                 self._run({unit.name: unit.settings() for unit in units})
@@ -251,7 +254,7 @@ class Chip:
         units = self._units
         sdp, reader, pdp = units["SDP"], units["SDP_RDMA"], units["PDP"]
         chains = []
-        convolution = [units[name] for name in CONVOLUTION_UNITS]
+        convolution = self._convolution_units
         pooling_on_the_fly = pdp.ready and not pdp.field("FLYING_MODE")
         if (
             reader.ready

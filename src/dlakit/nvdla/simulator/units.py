@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dlakit.backend.bitfields import to_signed
+from dlakit.native.settings import LE_ENTRIES, LO_ENTRIES
 from dlakit.nvdla.hardware.registers import UNIT_BYTES, Register
-
-LE_ENTRIES = 65
-LO_ENTRIES = 257
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +65,13 @@ class Unit:
         self.locked = [False, False]
         self.tables = ([0] * LE_ENTRIES, [0] * LO_ENTRIES)
         self._table_cursor = 0
-        self._fields = [
-            (field.name, word_index(register), field.mask, field.low, field.signed << field.width - 1)
+        # Where each field is, and its sign bit. Layers are decoded often enough for this to pay.
+        self._fields = {
+            field.name: (word_index(register), field.mask, field.low, field.signed << field.width - 1)
             for register in registers
             for field in register.fields.values()
             if not register.read_only
-        ]
+        }
 
     @property
     def ready(self) -> bool:
@@ -81,15 +80,15 @@ class Unit:
     def settings(self) -> Settings:
         words = self.groups[self.consumer]
         settings = Settings(
-            {name: (((words[index] & mask) >> low) ^ sign) - sign for name, index, mask, low, sign in self._fields}
+            {name: ((words[at] & mask) >> low ^ sign) - sign for name, (at, mask, low, sign) in self._fields.items()}
         )
         settings.unit = self
         return settings
 
     def field(self, name: str) -> int:
-        """One field of the consumer's group."""
-        register = self.owners[name]
-        return register.fields[name].decode(self.groups[self.consumer][word_index(register)])
+        """One unsigned field of the consumer's group."""
+        at, mask, low, _ = self._fields[name]
+        return (self.groups[self.consumer][at] & mask) >> low
 
     def store(self, register: Register, word: int) -> None:
         """Set a register that the two groups share."""

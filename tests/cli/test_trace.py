@@ -1,0 +1,158 @@
+"""`dlakit trace`, and both trace formats, on small traces written here."""
+
+import json
+import zlib
+
+import pytest
+
+from support.commands import dlakit
+
+DOUBLED = bytes([2, 4, 6, 0, 0, 0, 0, 0])
+CFG = f"""// doubles one atom
+mem_init(pri_mem, 0x200, 8, ALL_ONE);
+mem_load(pri_mem, 0x100, "in.dat");
+reg_write(NVDLA_SDP_RDMA.D_FEATURE_MODE_CFG_0, 0x0);
+reg_write(NVDLA_SDP_RDMA.D_SRC_BASE_ADDR_LOW_0, 0x100);
+reg_write(NVDLA_SDP_RDMA.D_SRC_SURFACE_STRIDE_0, 8);
+reg_write(NVDLA_SDP_RDMA.D_SRC_DMA_CFG_0, 1);
+reg_write(NVDLA_SDP.D_DST_BASE_ADDR_LOW_0, 0x200);
+reg_write(NVDLA_SDP.D_DST_SURFACE_STRIDE_0, 8);
+reg_write(NVDLA_SDP.D_DST_DMA_CFG_0, 1);
+reg_write(NVDLA_SDP.D_CVT_SCALE_0, 2);
+reg_write(NVDLA_SDP.D_OP_ENABLE_0, 1);
+reg_write(NVDLA_SDP_RDMA.D_OP_ENABLE_0, 1);
+intr_notify(SDP_0, done);
+check_crc(done, 1, 0x200, 8, {zlib.crc32(DOUBLED):#x});
+"""
+TXN = """# copies one atom to SRAM
+load_mem 0x80000000 0x20 in.dat
+write_reg 0xffff1000 0x80000000
+write_reg 0xffff1002 0x50000000
+write_reg 0xffff1005 0x1 # from DRAM
+read_reg 0xffff1005 0x3 0x1
+write_reg 0xffff100c 0x1
+write_reg 0xffff100d 0x1
+wait
+dump_mem 0x50000000 0x20 out.dat
+"""
+DUMP = "a title\n" + "".join(f" {value:#04x}" for value in range(32)) + "\n"
+
+
+@pytest.fixture
+def cfg(tmp_path):
+    def play(text=CFG, *options, records="{\n{offset:0x0, size:8, payload:0x01 0x2 0x03} ,\n}"):
+        (tmp_path / "in.dat").write_text(records)
+        (tmp_path / "out.dat").write_text("{offset:0x1, size:2, payload:0x04 0x07}")
+        (tmp_path / "t.cfg").write_bytes(text.encode())
+        return dlakit("trace", tmp_path / "t.cfg", *options, "--target", "nv_small")
+
+    return play
+
+
+@pytest.fixture
+def txn(tmp_path):
+    def play(text=TXN, golden=DUMP, target="nv_full"):
+        (tmp_path / "in.dat").write_text(DUMP)
+        (tmp_path / "out.dat").write_text(golden)
+        (tmp_path / "input.txn").write_bytes(text.encode())
+        return dlakit("trace", tmp_path / "input.txn", "--target", target)
+
+    return play
+
+
+def moved_to_top(text, start):
+    return "".join(sorted(text.splitlines(keepends=True), key=lambda line: not line.startswith(start)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CFG,
+        "\ufeff" + CFG.replace("\n", "\r\n\r\n").replace(", ", " ,\t"),
+        CFG.lower(),
+        CFG.replace(";\nreg", "; reg"),
+        moved_to_top(CFG, ("intr", "check")),
+        moved_to_top(CFG, "reg"),
+        CFG.replace("intr_notify(SDP_0, ", "intr_notify("),
+        "sync_wait(NVDLA_SDP, go);\n" + CFG.replace("intr_", "sync_notify(NVDLA_SDP_RDMA, go);\nintr_"),
+    ],
+)
+def test_a_cfg_passes(cfg, tmp_path, text):
+    assert cfg(text).text == f"PASS {tmp_path / 't.cfg'} (1 check)\n"
+
+
+def test_every_file_gets_its_own_verdict(cfg, tmp_path):
+    result = cfg(CFG, tmp_path / "absent.cfg", "--json")
+    good, bad = json.loads(result.out)
+    assert good == {"file": str(tmp_path / "t.cfg"), "passed": True, "cycles": None, "checks": 1, "errors": []}
+    assert (result.status, bad["passed"]) == (1, False)
+    assert "cannot read" in bad["errors"][0]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("SCALE_0, 2", "SCALE_0, 3", "line 15: the CRC of 8 bytes at dram address 0x200 is 0x"),
+        ("check_crc", 'check_file(done, pri_mem, 0x200, 8, "out.dat"); //', "address 0x202: found 0x06, expected 0x07"),
+        ("check_crc", "reg_read_check(NVDLA_SDP.D_CVT_SCALE_0, 3); //", "is 0x2, expected 0x3"),
+        ("SDP_0, done", "SDP_1, done", "line 14: nothing can end the wait for intr_notify(SDP_1, done). No layer"),
+        ("check_crc(done", "check_crc(dome", "line 15: nothing can end the wait for check_crc(dome"),
+        ("RDMA.D_OP_ENABLE_0, 1", "RDMA.D_OP_ENABLE_0, 0", "SDP cannot start: SDP_RDMA.D_OP_ENABLE is 0 in group 0"),
+        ("// doubles", "reg_write(NVDLA_CDP.D_OP_ENABLE_0, 1); //", "ends with work that can never finish"),
+        ("0x100);", "0x104);", "line 13: SDP_RDMA.D_SRC_BASE_ADDR_LOW is 0x104, but must be a multiple of 8"),
+        ("CVT_SCALE", "CVT_SCAL", "line 11: there is no register SDP.D_CVT_SCAL. Did you mean SDP.D_CVT_SCALE?"),
+        ("SCALE_0, 2", "SCALE_0, two", "line 11: 'two' is not a number"),
+        ("SCALE_0, 2", "SCALE_0", "line 11: reg_write takes (register, value)"),
+        ("mem_load", "mem_read", "line 3: 'mem_read' is not a valid trace command"),
+        ("// doubles", "doubles", "line 1: 'doubles one atom' is not a command"),
+        ('"in.dat"', '"absent.dat"', "line 3: cannot read"),
+        (CFG, "// nothing", "holds no commands"),
+    ],
+)
+def test_a_cfg_fails(cfg, old, new, message):
+    result = cfg(CFG.replace(old, new))
+    assert message in result.refusal
+    assert result.out.startswith("FAIL")
+
+
+@pytest.mark.parametrize(
+    ("records", "message"),
+    [
+        ("{offset:0x0, size:1, payload:0x01 0x02}", "the size is 1, and the payload has 2 bytes"),
+        ("{offset:0x0, size:1, payload:0x100}", "'0x100' is not a byte"),
+        ("0x01 0x02", "a record looks like"),
+    ],
+)
+def test_a_faulty_data_file_is_refused(cfg, records, message):
+    assert f"in.dat, line 1: {message}" in cfg(records=records).refusal
+
+
+def test_a_txn_passes(txn):
+    assert txn().text.endswith("(2 checks)\n")
+
+
+def test_what_depends_on_timing_is_a_notice(txn):
+    result = txn(TXN + "write_reg 0xffff0003 0xffffffff\nwait\nread_reg 0xffff0003 0x40 0x40\n")
+    assert result.text.startswith("PASS")
+    assert "depend on the RTL's timing, and were passed over: 12, 13." in result.err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"golden": DUMP.replace("0x05", "0x55")}, "1 of 32 bytes differ, the first at sram address 0x50000005"),
+        ({"golden": "0x00"}, "out.dat holds 1 bytes, and dump_mem compares 32"),
+        ({"text": TXN.replace("0x3 0x1", "0x3 >= 0x2")}, "line 6: BDMA.CFG_CMD & 0x3 is 0x1, expected >= 0x2"),
+        ({"text": TXN.replace("100d 0x1", "100d 0x0")}, "line 9: nothing can end the wait for the interrupt. BDMA has"),
+        ({"text": "wait"}, "No layer is enabled"),
+        ({"text": "write_reg 0x1"}, "write_reg takes ADDRESS VALUE"),
+        ({"target": "nv_small"}, "Pass --target nv_full"),
+    ],
+)
+def test_a_txn_fails(txn, change, message):
+    assert message in txn(**change).refusal
+
+
+def test_other_files_and_targets_are_refused():
+    assert "is not a register trace" in dlakit("trace", "net.nvdla", "--target", "nv_small").refusal
+    assert "Choose from: nv_small" in dlakit("trace", "t.cfg", "--target", "small").refusal

@@ -1,0 +1,70 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from dlakit.base.errors import FileError, OptionError
+from dlakit.nvdla.hardware.configs import CONFIGS, Config, resolve_target
+
+SETTINGS = """FEATURE_DATA_TYPE_INT8 MAC_ATOMIC_C_SIZE_32 MAC_ATOMIC_K_SIZE_8 MEMORY_ATOMIC_SIZE_8 CBUF_BANK_NUMBER_32
+CBUF_BANK_WIDTH_32 CBUF_BANK_DEPTH_128 MEM_ADDRESS_WIDTH_32 PRIMARY_MEMIF_WIDTH_64 SDP_BS_ENABLE SDP_BN_ENABLE
+SDP_EW_DISABLE SDP_LUT_DISABLE SDP_EW_THROUGHPUT_x PDP_ENABLE CDP_ENABLE SECONDARY_MEMIF_DISABLE BDMA_DISABLE
+RUBIK_DISABLE RUBIK_CONTRACT_DISABLE BATCH_DISABLE MAX_BATCH_SIZE_x"""
+SPEC = "".join(f"#define {setting}\n" for setting in SETTINGS.split()) + '#include "projects.spec"\n'
+
+
+def read(tmp_path, text):
+    (tmp_path / "mine.spec").write_bytes(text.encode())
+    return resolve_target(tmp_path / "mine.spec")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        SPEC,
+        "\ufeff" + SPEC.replace("\n", "  // why\r\n").replace("#define ", "  # define\t"),
+        "//#define PDP_DISABLE\n/*\n#define CDP_DISABLE\n*/\n" + SPEC,
+    ],
+)
+def test_a_spec_file_gives_its_configuration(tmp_path, text):
+    assert read(tmp_path, text) == replace(CONFIGS["nv_small_256"], name="mine")
+
+
+def test_a_spec_of_the_first_release_has_its_map_and_its_wide_entries(tmp_path):
+    text = SPEC.replace("#define FEATURE_DATA_TYPE_INT8", "").replace("#define MEM_ADDRESS_WIDTH_32", "")
+    for old, new in ("C_SIZE_32", "C_SIZE_64"), ("SIZE_8", "SIZE_32"), ("WIDTH_32", "WIDTH_64"), ("ER_32", "ER_16"):
+        text = text.replace(old, new)
+    config = read(tmp_path, text)
+    assert (config.v1, config.entry_bytes, config.bank_entries) == (True, 128, 64)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("#define CBUF_BANK_DEPTH_128", "", "does not set CBUF_BANK_DEPTH"),
+        ("#define PDP_ENABLE", "", "Add '#define PDP_ENABLE' or '#define PDP_DISABLE'"),
+        ("#include", "#define PDP_DISABLE\n#include", "defines both PDP_ENABLE and PDP_DISABLE"),
+        ("WIDTH_32\n#define CBUF", "WIDTH_8\n#define CBUF", "sets CBUF_BANK_WIDTH to 8; .* must be 32"),
+        ("#include", "#ifdef BIG\n#include", "uses #if"),
+        ("INT8", "FP16", "builds only INT8"),
+    ],
+)
+def test_a_faulty_spec_is_refused(tmp_path, old, new, message):
+    with pytest.raises(FileError, match=message):
+        read(tmp_path, SPEC.replace(old, new))
+
+
+def test_a_misspelt_name_lists_the_valid_ones():
+    with pytest.raises(OptionError, match=r"Did you mean nv_small\? Choose from: nv_small, nv_small_256, .*nv_full"):
+        resolve_target("nv_smal")
+
+
+@pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
+def test_a_configuration_survives_json(config):
+    assert Config.from_json(json.loads(json.dumps(config.to_json())) | {"added_later": 1}) == config
+
+
+@pytest.mark.parametrize("change", [{"banks": "32"}, {"atom_bytes": 0}, {"name": None}])
+def test_a_damaged_stored_configuration_is_refused(change):
+    with pytest.raises(FileError, match="the stored NVDLA configuration"):
+        Config.from_json(CONFIGS["nv_small"].to_json() | change)

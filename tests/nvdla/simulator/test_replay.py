@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+
+from dlakit import native
+from dlakit.base.errors import HardwareError
+from dlakit.nvdla.simulator.chip import Chip
+from dlakit.nvdla.simulator.memory import Memory
+from support.rig import BASE, Rig
+
+WEIGHTS = 0x1000
+
+
+class Recording:
+    """A convolution decoded on mapped memory, with its weights in a buffer of their own."""
+
+    def __init__(self, constant=True, edit=lambda layer: None):
+        self.rig = rig = Rig()
+        self.layer = layer = rig.convolution()
+        cdma = layer["CDMA"]
+        self.memory = Memory(mapped_only=True)
+        weights = rig.chip.read_memory(cdma["WEIGHT_ADDR_LOW"], cdma["WEIGHT_BYTES"])
+        self.memory.map(WEIGHTS, np.frombuffer(weights, np.uint8).copy(), constant=constant)
+        self.memory.map(BASE, np.frombuffer(rig.chip.read_memory(BASE, rig.end - BASE), np.uint8).copy())
+        rig.chip.write_memory(WEIGHTS, weights)
+        cdma["WEIGHT_ADDR_LOW"] = WEIGHTS
+        edit(layer)
+        self.chip = Chip(rig.config, self.memory, execute=False)
+        Rig(chip=self.chip).run(layer)
+
+    def assert_replays(self, replay, memory, address, data):
+        """After the same write, the replay leaves what a chip driven through its registers does."""
+        memory.write(address, data)
+        self.rig.chip.write_memory(address, data)
+        replay.run()
+        self.rig.run(self.layer)
+        size = self.rig.end - BASE
+        assert memory.read(BASE, size) == self.rig.chip.read_memory(BASE, size)
+
+
+def test_a_replay_follows_new_inputs_and_clones_share_only_the_weights(monkeypatch):
+    recording, unpacked, weights = Recording(), [], native.Weights
+    monkeypatch.setattr(native, "Weights", lambda values: unpacked.append(1) or weights(values))
+    replay, twin = recording.chip.replay(), recording.memory.clone()
+    clone = replay.clone(twin)
+    assert len(unpacked) == len(replay.steps) == 1
+    address, before = recording.layer["CDMA"]["DATAIN_ADDR_LOW_0"], twin.read(BASE, 1000)
+    for _ in range(2):
+        recording.assert_replays(replay, recording.memory, address, recording.rig.values(300))
+    assert twin.read(BASE, 1000) == before
+    recording.assert_replays(clone, twin, address, recording.rig.values(300))
+
+
+def test_weights_that_can_change_are_read_at_each_run():
+    recording = Recording(constant=False)
+    replay = recording.chip.replay()
+    for _ in range(2):
+        recording.assert_replays(replay, recording.memory, WEIGHTS, recording.rig.values(600))
+
+
+@pytest.mark.parametrize(
+    ("unit", "field", "value", "message"),
+    [
+        ("CDMA", "DATAIN_ADDR_LOW_0", 0x9000, r"CDMA \(DATAIN_ADDR_LOW_0\) reads dram from 0x9000 .* outside every"),
+        ("SDP", "DST_SURFACE_STRIDE", 0x9000, r"SDP \(DST_BASE_ADDR_LOW\) writes .* runs out of the buffer at 0x8"),
+        ("SDP", "DST_BASE_ADDR_LOW", WEIGHTS, "writes to dram at 0x1000, which is in a buffer of constants"),
+    ],
+)
+def test_an_access_outside_the_buffers_is_refused(unit, field, value, message):
+    def edit(layer):
+        layer[unit][field] = value
+        if value == WEIGHTS:
+            layer["CDMA"]["WEIGHT_ADDR_LOW"] = BASE
+
+    with pytest.raises(HardwareError, match=message):
+        Recording(edit=edit).chip.replay()
+
+
+def test_buffers_cannot_overlap():
+    memory = Memory(mapped_only=True)
+    memory.map(0x100, 0x100)
+    memory.map(0x200, 0x100)
+    with pytest.raises(HardwareError, match="buffers at 0xff and 0x100 overlap"):
+        memory.map(0xFF, 2)
