@@ -12,9 +12,9 @@ import numpy as np
 
 from dlakit.base.arrays import Array, shape_text
 from dlakit.base.errors import DataError, OptionError
+from dlakit.base.failures import run_command
 from dlakit.base.files import write_bytes
 from dlakit.base.notices import notice
-from dlakit.cli.failures import run_command
 from dlakit.data.pictures import PictureInput, channel_axis, read_picture
 from dlakit.data.preprocessing import Preprocessing, describe, nvidia_int8
 from dlakit.nvdla.runtime import NvdlaProgram, load

@@ -103,6 +103,19 @@ def test_probes_are_read_before_their_memory_is_reused():
         load(as_foreign(adder()))._probe(np.zeros((1, 3, 4, 5)))
 
 
+def test_probes_see_weights_that_the_stage_before_left_in_the_buffer():
+    sketch = Sketch()
+    x = sketch.tensor("x", 8, 1, 1)
+    y = sketch.convolve(
+        sketch.convolve(x, np.full((8, 8, 1, 1), 2, np.int8), "a"), np.zeros((8, 8, 1, 1), np.int8), "y"
+    )
+    for index, change in enumerate(({"keep_weights": True}, {"weight_reuse": True})):
+        conv, sdp = sketch.stages[index].operations
+        sketch.stages[index] = Chain((replace(conv, **change), sdp))
+    program = load(sketch.build([x], [y], probes=[Probe(y, 1)]))
+    assert program._probe(np.eye(8)[0].reshape(1, 8, 1, 1))["y"].stored.ravel().tolist() == [32] * 8
+
+
 @pytest.mark.parametrize("value", [0.5, 200])
 def test_a_file_without_scales_takes_only_what_it_can_store(value):
     with pytest.raises(DataError, match=f"whole numbers from -128 to 127, and the batch holds {value}. Pass the table"):

@@ -1,7 +1,7 @@
 """One copy of a program's memory, with its decoded layers bound to it. It serves one run at a time."""
 
-from collections.abc import Callable, Iterator
-from itertools import groupby
+from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -11,14 +11,15 @@ from dlakit.nvdla.loadable.cpu import CpuBuffer, CpuOperation
 from dlakit.nvdla.loadable.stored import StoredTensor
 from dlakit.nvdla.runtime import cpu
 from dlakit.nvdla.runtime.host import HostStage
-from dlakit.nvdla.runtime.plan import Plan, Stage, fill
+from dlakit.nvdla.runtime.plan import Plan, fill
+from dlakit.nvdla.simulator.binding import Step, join
 from dlakit.nvdla.simulator.replay import Replay
 
 
 class Machine:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._memory = memory = plan.memory.clone()
+        memory = plan.memory.clone()
         self._regions = {
             region: memory.view(place.address, place.size, place.spaces[0])
             for region, place in plan.placed.items()
@@ -31,18 +32,18 @@ class Machine:
             if place.size and not place.constant
         ]
         self._logits: list[FloatArray] = []
-        self._steps: list[Callable[[int], object]] = []
-        for on_chip, stages in groupby(plan.stages, lambda stage: isinstance(stage, tuple)):
-            if on_chip:
-                layers = [layer for stage in stages if isinstance(stage, tuple) for layer in stage]
-                self._steps.append(self._bind(tuple(layers)))
-            else:
-                self._steps += map(self._bind, stages)
+        # All layers are bound together, since one may reuse what the one before left in the convolution buffer.
+        layers = [layer for stage in plan.stages if isinstance(stage, tuple) for layer in stage]
+        calls = iter(Replay(plan.config, layers, memory).steps)
+        self._stages: list[list[Step]] = [
+            list(islice(calls, len(stage))) if isinstance(stage, tuple) else [self._bind(stage)]
+            for stage in plan.stages
+        ]
+        self._whole = join([step for steps in self._stages for step in steps])
 
     def run(self, buffers: list[bytes], threads: int) -> Execution:
         self._start(buffers)
-        for step in self._steps:
-            step(threads)
+        self._whole(threads)
         loadable = self._plan.loadable
         outputs = [self._regions[out.region][: loadable.regions[out.region].size].tobytes() for out in loadable.outputs]
         return Execution(outputs, np.concatenate(self._logits) if self._logits else None)
@@ -51,8 +52,9 @@ class Machine:
         """Yields -1 once the inputs are in place, and then the number of each stage that has run."""
         self._start(buffers)
         yield -1
-        for number, stage in enumerate(self._plan.stages):
-            self._bind(stage)(1)
+        for number, steps in enumerate(self._stages):
+            for step in steps:
+                step(1)
             yield number
 
     def read(self, tensor: StoredTensor) -> Array:
@@ -67,9 +69,7 @@ class Machine:
             self._regions[binding.region][: len(buffer)] = np.frombuffer(buffer, np.uint8)
         self._logits.clear()
 
-    def _bind(self, stage: Stage) -> Callable[[int], object]:
-        if isinstance(stage, tuple):
-            return Replay(self._plan.config, stage, self._memory).run
+    def _bind(self, stage: CpuOperation | HostStage) -> Step:
         if isinstance(stage, HostStage):
             return lambda _: stage.run(self._regions)
         src, dst = self._cpu_bytes(stage, stage.src), self._cpu_bytes(stage, stage.dst)
@@ -78,9 +78,13 @@ class Machine:
         loadable = self._plan.loadable
         first_output = loadable.addresses[stage.dst.address].memory == loadable.outputs[0].region
         whole = stage.src.height * stage.src.width == 1 and stage.src.channels == loadable.outputs[0].tensor.channels
-        if first_output and whole:
-            return lambda _: self._logits.append(cpu.softmax(stage, src, dst))
-        return lambda _: cpu.softmax(stage, src, dst)
+
+        def softmax(_: int) -> None:
+            logits = cpu.softmax(stage, src, dst)
+            if first_output and whole:
+                self._logits.append(logits)
+
+        return softmax
 
     def _cpu_bytes(self, operation: CpuOperation, buffer: CpuBuffer) -> Array:
         entry = self._plan.loadable.addresses[buffer.address]
