@@ -6,8 +6,8 @@ from importlib.metadata import version
 import pytest
 
 from dlakit.base.errors import FileError
+from dlakit.base.failures import run_command
 from dlakit.base.notices import notice
-from dlakit.cli.failures import run_command
 from dlakit.cli.main import COMMANDS, main
 from support.commands import dlakit, run_entry_point
 from support.demo import MODEL, SEVEN

@@ -6,7 +6,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from dlakit.cli.failures import run_command
+from dlakit.base.failures import run_command
 
 COMMANDS = ("demo", "compile", "run", "eval", "compare", "inspect", "trace")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from dlakit.base.errors import CalibrationError, FileError, OptionError, check_choice
+from dlakit.base.failures import run_command
 from dlakit.base.notices import notice
-from dlakit.cli.failures import run_command
 
 if TYPE_CHECKING:
     from dlakit._model import Model
