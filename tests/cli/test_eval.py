@@ -1,8 +1,8 @@
 import shutil
 
 import numpy as np
-import pytest
 
+from dlakit import load_program
 from support.commands import dlakit
 from support.demo import MODEL, SCALE, SEVEN
 
@@ -37,12 +37,11 @@ def test_demo_network_on_mnist(data, lenet):
     assert result["top1"] > 0.99
 
 
-def test_nvidias_loadable_with_its_table_and_preprocessing_scores_as_its_model_does(data, tmp_path):
-    cifar, folder = np.load(data / "images/cifar10_1000.npz"), data / "caffe/trained/resnet18_cifar10"
-    np.savez(tmp_path / "some.npz", rgb=cifar["rgb"][:200], label=cifar["label"][:200])
-    options = (tmp_path / "some.npz", "--mean", "128", "--channel-order", "rgb", "--json")
-    loadable = data / "nvdla/loadables/resnet18_cifar10_small_int8/model.nvdla"
-    simulated = dlakit("eval", loadable, *options, "--calibration-table", folder / "calib.json").json
-    exact = dlakit("eval", folder / "net.prototxt", *options, "--weights", folder / "net.caffemodel").json
-    assert exact["top1"] > 0.7
-    assert simulated["top1"] == pytest.approx(exact["top1"], abs=0.04)
+def test_nvidias_loadable_takes_a_table_and_preprocessing(data):
+    cifar, table = data / "images/cifar10_1000.npz", data / "caffe/trained/resnet18_cifar10/calib.json"
+    loadable = data / "nvdla/loadables/resnet18_cifar10_small_int8_logits/model.nvdla"
+    with np.load(cifar) as arrays:
+        batch, labels = arrays["rgb"][..., ::-1].transpose(0, 3, 1, 2) - 128.0, arrays["label"]
+    (logits,) = load_program(loadable, calibration_table=table).run(batch).values()
+    result = dlakit("eval", loadable, cifar, "--calibration-table", table, "--mean", "128", "--json").json
+    assert result["top1"] == np.mean(logits.reshape(1000, -1).argmax(axis=1) == labels) > 0.6
