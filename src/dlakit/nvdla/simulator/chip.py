@@ -40,16 +40,18 @@ Writer = Callable[[Unit, Register, int], None]
 
 
 class Chip:
-    """With `execute` off, layers are decoded and checked but not computed.
+    """With `execute` off, layers are decoded and checked but not computed. With `strict` off, they are not checked.
 
     With `record` on, they gather in `layers`, from which `replay` runs them again with no register traffic.
     """
 
-    def __init__(self, config: Config, memory: Memory, execute: bool = True, record: bool = True) -> None:
+    def __init__(
+        self, config: Config, memory: Memory, execute: bool = True, record: bool = True, strict: bool = True
+    ) -> None:
         self.config = config
         self.memory = memory
         self.layers: list[Layer] = []
-        self._record = record
+        self._record, self._strict = record, strict
         self._binder = Binder(config, memory) if execute else None
         self._map = register_map(config)
         absent = {
@@ -282,7 +284,8 @@ class Chip:
 
     def _run(self, settings: dict[str, Settings]) -> None:
         job = Job(self.config, settings, self._convolution, self._flush_seen)
-        check(job)
+        if self._strict:
+            check(job)
         layer = job.layer
         self._has_run = True
         if self._binder:

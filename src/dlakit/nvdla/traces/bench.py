@@ -10,9 +10,9 @@ import numpy as np
 from dlakit.base.errors import Error, FileError, HardwareError
 from dlakit.nvdla.hardware.configs import Config
 from dlakit.nvdla.hardware.registers import register_map
-from dlakit.nvdla.simulator.chip import Chip
 from dlakit.nvdla.simulator.layers import Layer
 from dlakit.nvdla.simulator.memory import Memory
+from dlakit.nvdla.timing.host import Step, WatchedChip
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Outcome:
     checks: int
     failures: tuple[str, ...]
     layers: tuple[Layer, ...]
+    steps: tuple[Step, ...]
 
 
 class Bench:
@@ -30,7 +31,7 @@ class Bench:
         self.config = config
         self.registers = register_map(config)
         self.memory = Memory()
-        self.chip = Chip(config, self.memory)
+        self.chip = WatchedChip(config, self.memory)
         self._checks = 0
         self._failures: list[str] = []
 
@@ -68,4 +69,4 @@ class Bench:
     def outcome(self) -> Outcome:
         if reason := self.chip.pending():
             raise HardwareError(f"{self.path} ends with work that can never finish. {reason}")
-        return Outcome(self._checks, tuple(self._failures), tuple(self.chip.layers))
+        return Outcome(self._checks, tuple(self._failures), tuple(self.chip.layers), tuple(self.chip.steps))

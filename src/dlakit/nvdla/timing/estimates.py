@@ -1,0 +1,107 @@
+"""The model's answers."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from dlakit.nvdla.hardware.configs import CONFIGS, Config
+from dlakit.nvdla.timing.cost import Bound
+from dlakit.nvdla.timing.system import System
+
+
+@dataclass(frozen=True, slots=True)
+class LayerEstimate:
+    cycles: int
+    """Its share of the total: how much later everything ends for it, register traffic included."""
+    macs: int
+    mac_cycles: float
+    """What its multiplications would take with every MAC busy."""
+    read_bytes: int
+    written_bytes: int
+    bound: Bound
+
+    @property
+    def mac_use(self) -> float:
+        return min(1.0, self.mac_cycles / self.cycles) if self.cycles else 0.0
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "cycles": self.cycles,
+            "mac_use": round(self.mac_use, 4),
+            "read_bytes": self.read_bytes,
+            "written_bytes": self.written_bytes,
+            "bound": self.bound,
+        }
+
+
+def combine(parts: Iterable[LayerEstimate]) -> LayerEstimate:
+    """Their sum, bound by what bounds the most cycles."""
+    layers = list(parts)
+    bounds: Counter[Bound] = Counter()
+    for layer in layers:
+        bounds[layer.bound] += layer.cycles
+    return LayerEstimate(
+        cycles=bounds.total(),
+        macs=sum(layer.macs for layer in layers),
+        mac_cycles=sum(layer.mac_cycles for layer in layers),
+        read_bytes=sum(layer.read_bytes for layer in layers),
+        written_bytes=sum(layer.written_bytes for layer in layers),
+        bound=max(bounds, key=bounds.__getitem__, default="driver"),
+    )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The accelerator's part of one run. Work on the host is not in it."""
+
+    config: Config
+    system: System
+    layers: tuple[LayerEstimate, ...]
+
+    @cached_property
+    def total(self) -> LayerEstimate:
+        return combine(self.layers)
+
+    @property
+    def cycles(self) -> int:
+        return self.total.cycles
+
+    @property
+    def milliseconds(self) -> float:
+        return self.cycles / self.system.clock_mhz / 1000
+
+    @property
+    def macs(self) -> int:
+        return self.total.macs
+
+    @property
+    def mac_use(self) -> float:
+        return self.total.mac_use
+
+    @property
+    def read_bytes(self) -> int:
+        return self.total.read_bytes
+
+    @property
+    def written_bytes(self) -> int:
+        return self.total.written_bytes
+
+    @property
+    def validated(self) -> bool:
+        """Whether the model has been compared with the RTL for this hardware and this memory."""
+        same_memory = self.system == System(clock_mhz=self.system.clock_mhz)
+        return same_memory and replace(self.config, name="nv_small") == CONFIGS["nv_small"]
+
+    def summary(self) -> str:
+        mark = "estimated" if self.validated else "estimated, unvalidated"
+        return (
+            f"{self.cycles:,} cycles ({mark}), {self.milliseconds:.4g} ms at {self.system.clock_mhz:g} MHz, "
+            f"MAC use {self.mac_use:.0%}, {self.read_bytes:,} bytes read and {self.written_bytes:,} written"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """The totals, and the settings that they hold for."""
+        totals = self.total.to_json() | {"macs": self.macs, "milliseconds": self.milliseconds}
+        return totals | {"validated": self.validated} | asdict(self.system)

@@ -1,0 +1,72 @@
+"""Estimates for whole programs. The driver turns descriptors into registers; nothing is computed or checked."""
+
+from collections.abc import Iterable, Sequence
+
+from dlakit.base.errors import HardwareError
+from dlakit.nvdla.driver.scheduler import Driver
+from dlakit.nvdla.hardware.configs import Config
+from dlakit.nvdla.loadable.descriptors import Bdma, Dependencies, Engine, Operation
+from dlakit.nvdla.loadable.reader import AcceleratorTask, Loadable
+from dlakit.nvdla.simulator.layers import Layer
+from dlakit.nvdla.simulator.memory import Memory
+from dlakit.nvdla.timing.estimates import Estimate, LayerEstimate, combine
+from dlakit.nvdla.timing.host import Step, WatchedChip, as_nvidia_driver
+from dlakit.nvdla.timing.system import System
+from dlakit.nvdla.timing.timeline import estimate_steps
+
+_DEFAULT = System()
+
+
+def estimate_layers(config: Config, layers: Iterable[Layer], system: System = _DEFAULT) -> Estimate:
+    """One task, in which each layer starts when the one before has ended."""
+    steps = [step for number, layer in enumerate(layers) for step in (Step(starts=layer), Step(waits_for=number))]
+    return estimate_steps(config, as_nvidia_driver(steps), system, with_setup=True)
+
+
+def estimate_chains(config: Config, chains: Iterable[Sequence[Operation]], system: System = _DEFAULT) -> Estimate:
+    """One task, with one estimate for each chain. Addresses, weights and scales have no bearing on it."""
+    return Estimate(config, system, _estimate_task(config, map(_as_task, chains), system))
+
+
+def estimate_loadable(loadable: Loadable, config: Config, system: System = _DEFAULT) -> Estimate:
+    """One estimate for each fused chain, in the file's order. The loadable must have passed the simulator's rules."""
+    tasks = (task for task in loadable.tasks if isinstance(task, AcceleratorTask))
+    return Estimate(config, system, tuple(layer for task in tasks for layer in _estimate_task(config, [task], system)))
+
+
+def _as_task(chain: Sequence[Operation]) -> AcceleratorTask:
+    engines = [operation.ENGINE for operation in chain]
+    graph = tuple(Dependencies(index=index, engine=engine, waits_for=0) for index, engine in enumerate(engines))
+    return AcceleratorTask(
+        tuple(chain), graph, tuple(engines.index(each) if each in engines else -1 for each in Engine)
+    )
+
+
+def _estimate_task(config: Config, parts: Iterable[AcceleratorTask], system: System) -> tuple[LayerEstimate, ...]:
+    bus = _Bus(WatchedChip(config, Memory(), execute=False, strict=False))
+    driver = Driver(config, bus, lambda _: 0)
+    steps = bus.chip.steps
+    layers_of: dict[tuple[int, int], range] = {}
+    for number, part in enumerate(parts):
+        for indices in driver.run(part, "operation {}".format):
+            first = part.operations[indices[0]]
+            count = len(first.transfers) if isinstance(first, Bdma) else 1
+            last = steps[-1].waits_for or 0
+            layers_of[number, indices[0]] = range(last + 1 - count, last + 1)
+    estimate = estimate_steps(config, as_nvidia_driver(steps), system, with_setup=True)
+    return tuple(combine(estimate.layers[index] for index in layers_of[key]) for key in sorted(layers_of))
+
+
+class _Bus:
+    def __init__(self, chip: WatchedChip) -> None:
+        self.chip = chip
+
+    def read(self, offset: int) -> int:
+        return self.chip.read_register(offset)
+
+    def write(self, offset: int, value: int) -> None:
+        self.chip.write_register(offset, value)
+
+    def wait(self, offset: int, mask: int) -> None:
+        if self.read(offset) & mask != mask:
+            raise HardwareError(f"it would never finish. {self.chip.pending()}".rstrip())
