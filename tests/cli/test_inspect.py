@@ -16,7 +16,7 @@ def path(tmp_path):
 
 def test_json(path):
     report = dlakit("inspect", path, "--json").json
-    assert (report["target"], report["cycles"], report["outputs"][0]["shape"]) == ("nv_small", None, [1, 10])
+    assert (report["target"], report["outputs"][0]["shape"]) == ("nv_small", [1, 10])
     described = {"name": "x", "shape": [1, 3, 6, 6], "dtype": "int8", "scale": 0.5, "zero_point": 0}
     assert report["inputs"] == [described | {"layout": "NC/8HW8", "size": 288}]
     assert [(row["engines"], row["work"], row["names"]) for row in report["layers"]] == [

@@ -69,7 +69,7 @@ def moved_to_top(text, start):
     [
         CFG,
         "\ufeff" + CFG.replace("\n", "\r\n\r\n").replace(", ", " ,\t"),
-        CFG.lower(),
+        CFG.lower().replace("//", "#"),
         CFG.replace(";\nreg", "; reg"),
         moved_to_top(CFG, ("intr", "check")),
         moved_to_top(CFG, "reg"),
@@ -78,14 +78,15 @@ def moved_to_top(text, start):
     ],
 )
 def test_a_cfg_passes(cfg, tmp_path, text):
-    assert cfg(text).text == f"PASS {tmp_path / 't.cfg'} (1 check)\n"
+    assert cfg(text).text == f"PASS {tmp_path / 't.cfg'} (1 check): 138 cycles (estimated), 0.138 us at 1000 MHz\n"
 
 
 def test_every_file_gets_its_own_verdict(cfg, tmp_path):
     result = cfg(CFG, tmp_path / "absent.cfg", "--json")
     good, bad = json.loads(result.out)
-    assert good == {"file": str(tmp_path / "t.cfg"), "passed": True, "cycles": None, "checks": 1, "errors": []}
-    assert (result.status, bad["passed"]) == (1, False)
+    expected = {"file": str(tmp_path / "t.cfg"), "passed": True, "cycles": 138, "checks": 1, "errors": []}
+    assert {key: good[key] for key in expected} == expected
+    assert (result.status, bad["passed"], bad["cycles"]) == (1, False, None)
     assert "cannot read" in bad["errors"][0]
 
 
@@ -128,7 +129,7 @@ def test_a_faulty_data_file_is_refused(cfg, records, message):
 
 
 def test_a_txn_passes(txn):
-    assert txn().text.endswith("(2 checks)\n")
+    assert txn().text.endswith("(2 checks): 130 cycles (estimated, unvalidated), 0.13 us at 1000 MHz\n")
 
 
 def test_what_depends_on_timing_is_a_notice(txn):

@@ -9,8 +9,10 @@ import typer
 from dlakit.base.errors import Error
 from dlakit.base.progress import track
 from dlakit.cli.options import Json, RequiredTarget
-from dlakit.cli.output import print_json
+from dlakit.cli.output import print_json, print_table
+from dlakit.cli.timing import Clock, MemoryBandwidth, MemoryLatency, parse_system
 from dlakit.nvdla.hardware.configs import Config, resolve_target
+from dlakit.nvdla.timing import Estimate, System, estimate_steps
 from dlakit.nvdla.traces.player import play_trace
 
 
@@ -19,17 +21,26 @@ def command(
         list[str], typer.Argument(metavar="FILE...", help="Traces: .cfg files, or input.txn for nv_full.")
     ],
     target: RequiredTarget,
+    layers: Annotated[bool, typer.Option("--layers", help="Also show each layer's estimate.")] = False,
+    clock: Clock = None,
+    memory_latency: MemoryLatency = None,
+    memory_bandwidth: MemoryBandwidth = None,
     as_json: Json = False,
 ) -> None:
-    """Play register traces on the NVDLA simulator. The status is 0 only if every check holds."""
+    """Play NVDLA register traces and estimate their cycles. The status is 0 only if every check holds."""
     config = resolve_target(target)
-    results = [_result(file, config) for file in track(files, "Playing")]
-    for result in results:
+    system = parse_system(clock, memory_latency, memory_bandwidth)
+    played = [_play(file, config, system) for file in track(files, "Playing")]
+    results = [result for result, _ in played]
+    for result, estimate in played:
         for error in result["errors"]:
             print(f"error: {error}", file=sys.stderr)
         if not as_json:
             checks = f" ({result['checks']} check{'s' * (result['checks'] != 1)})" if result["passed"] else ""
-            print(f"{'PASS' if result['passed'] else 'FAIL'} {result['file']}{checks}")
+            time = f": {estimate.headline()}" if estimate else ""
+            print(f"{'PASS' if result['passed'] else 'FAIL'} {result['file']}{checks}{time}")
+            if estimate and layers:
+                _print_layers(estimate)
     passed = sum(result["passed"] for result in results)
     if as_json:
         print_json(results)
@@ -39,10 +50,22 @@ def command(
         raise typer.Exit(1)
 
 
-def _result(file: str, config: Config) -> dict[str, Any]:
+def _play(file: str, config: Config, system: System) -> tuple[dict[str, Any], Estimate | None]:
+    estimate = None
     try:
         outcome = play_trace(Path(file), config)
+        estimate = estimate_steps(config, outcome.steps, system) if outcome.layers else None
         checks, errors = outcome.checks, list(outcome.failures)
     except Error as error:
         checks, errors = 0, [str(error)]
-    return {"file": file, "passed": not errors, "cycles": None, "checks": checks, "errors": errors}
+    result = {"file": file, "passed": not errors, "checks": checks, "errors": errors}
+    timing = {"cycles": estimate and estimate.cycles, "timing": estimate and estimate.to_json()}
+    return result | timing | {"layers": [layer.to_json() for layer in estimate.layers] if estimate else []}, estimate
+
+
+def _print_layers(estimate: Estimate) -> None:
+    rows = (
+        (number, layer.cycles, f"{layer.mac_use:.0%}", layer.read_bytes, layer.written_bytes, layer.bound)
+        for number, layer in enumerate(estimate.layers)
+    )
+    print_table(["  layer", "cycles", "mac_use", "read_bytes", "written_bytes", "bound"], rows, right=range(5))

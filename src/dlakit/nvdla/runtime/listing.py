@@ -10,12 +10,15 @@ from dlakit.nvdla.loadable.cpu import CpuBuffer, CpuOperation
 from dlakit.nvdla.loadable.descriptors import Bdma, Cdp, Conv, Cube, Engine, Event, Operation, Pdp, Rubik, Sdp
 from dlakit.nvdla.loadable.reader import AcceleratorTask, CpuTask, Loadable, OnnxTask, is_fused
 from dlakit.nvdla.runtime.memory_map import place_regions
+from dlakit.nvdla.timing import Estimate, LayerEstimate, combine
 
 Row = dict[str, Any]
 
+_NO_ESTIMATE = dict.fromkeys(combine([]).to_json())
 
-def list_loadable(loadable: Loadable, with_fields: bool) -> dict[str, Any]:
-    layers = list(_layers(loadable))
+
+def list_loadable(loadable: Loadable, with_fields: bool, estimate: Estimate | None = None) -> dict[str, Any]:
+    layers = list(_layers(loadable, iter(estimate.layers if estimate else ())))
     listing = {
         "compiler": "dlakit" if loadable.metadata else "NVIDIA, 2018 layout" if loadable.old_layout else "NVIDIA",
         "memory": list(_memory(loadable)),
@@ -40,7 +43,7 @@ def _memory(loadable: Loadable) -> Iterator[Row]:
         yield {"holds": role, "space": space, "regions": len(each), "bytes": sum(each)}
 
 
-def _layers(loadable: Loadable) -> Iterator[Row]:
+def _layers(loadable: Loadable, estimates: Iterator[LayerEstimate]) -> Iterator[Row]:
     """One row for each fused chain, CPU operation and host task."""
     for number, (task, names) in enumerate(zip(loadable.tasks, loadable.layer_names(), strict=True)):
         if isinstance(task, OnnxTask):
@@ -62,11 +65,14 @@ def _layers(loadable: Loadable) -> Iterator[Row]:
                     else (_shape(first.src), _shape(last.dst))
                 )
                 engines = "+".join(operation.ENGINE.name for operation in chain)
-                yield _layer(number, engines, *ends, ", ".join(filter(None, map(_work, chain))), names[indices[0]])
+                row = _layer(number, engines, *ends, ", ".join(filter(None, map(_work, chain))), names[indices[0]])
+                estimate = None if is_fused(first) else next(estimates, None)
+                yield row | estimate.to_json() if estimate else row
 
 
 def _layer(task: int, engines: str, source: str, result: str, work: str, layers: tuple[str, ...]) -> Row:
-    return {"task": task, "engines": engines, "input": source, "output": result, "work": work, "names": list(layers)}
+    row = {"task": task, "engines": engines, "input": source, "output": result, "work": work}
+    return row | _NO_ESTIMATE | {"names": list(layers)}
 
 
 def _chains(task: AcceleratorTask) -> list[list[int]]:

@@ -22,6 +22,7 @@ from dlakit.nvdla.runtime.fit import check_fit, infer_target
 from dlakit.nvdla.runtime.listing import list_loadable
 from dlakit.nvdla.runtime.machine import Machine
 from dlakit.nvdla.runtime.plan import Plan, make_plan
+from dlakit.nvdla.timing import Estimate, System, estimate_loadable
 
 
 class NvdlaProgram(Program):
@@ -64,8 +65,12 @@ class NvdlaProgram(Program):
     def _check(self) -> None:
         _ = self._plan
 
-    def _listing(self, disassemble: bool) -> dict[str, Any]:
-        return list_loadable(self._loadable, disassemble)
+    def _listing(self, disassemble: bool, estimate: Estimate | None = None) -> dict[str, Any]:
+        return list_loadable(self._loadable, disassemble, estimate)
+
+    def _estimate(self, system: System) -> Estimate:
+        self._check()
+        return estimate_loadable(self._loadable, self._config, system)
 
     def _file_contents(self) -> Buffer:
         return self._loadable.data

@@ -1,7 +1,7 @@
 """The model's only fitted constants, in cycles. None includes the memory's own latency.
 
-They were set on part of the recorded nv_small traces. Set them again on that part alone (`benchmarks/timing.py`
-prints its errors), or the figures for the other part no longer mean anything.
+They were set on part of the recorded nv_small traces. Set them again on that part alone (docs/cycles.md says
+how), or the figures for the other part no longer mean anything.
 """
 
 # From the enable to the first request, through the engine, and from the last write to the interrupt.
@@ -18,7 +18,7 @@ CREDIT_LOOP = 39
 CONVOLUTION_END = 42
 # From the release of a kernel group until the sequencer can use what was fetched in its place.
 WEIGHT_REFILL = 50
-# What the memory interface adds to a read's round trip.
+# What the memory interface adds to a read's round trip. A rough figure: the recordings only bound it from above.
 READ_LOOP = 18
 
 # An engine takes its next layer this long after its last element, while the results are still on their way out.

@@ -94,12 +94,15 @@ class Estimate:
         same_memory = self.system == System(clock_mhz=self.system.clock_mhz)
         return same_memory and replace(self.config, name="nv_small") == CONFIGS["nv_small"]
 
-    def summary(self) -> str:
+    def headline(self) -> str:
         mark = "estimated" if self.validated else "estimated, unvalidated"
-        return (
-            f"{self.cycles:,} cycles ({mark}), {self.milliseconds:.4g} ms at {self.system.clock_mhz:g} MHz, "
-            f"MAC use {self.mac_use:.0%}, {self.read_bytes:,} bytes read and {self.written_bytes:,} written"
-        )
+        time = self.milliseconds
+        amount = f"{time * 1000:.3g} us" if time < 0.1 else f"{time:.3g} ms" if time < 100 else f"{time:,.0f} ms"
+        return f"{self.cycles:,} cycles ({mark}), {amount} at {self.system.clock_mhz:g} MHz"
+
+    def summary(self) -> str:
+        traffic = f"{self.read_bytes:,} bytes read and {self.written_bytes:,} written"
+        return f"{self.headline()}, MAC use {self.mac_use:.0%}, {traffic}"
 
     def to_json(self) -> dict[str, Any]:
         """The totals, and the settings that they hold for."""

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from dlakit.backend.memory import Memory
 from dlakit.native.settings import LE_ENTRIES, LO_ENTRIES
 from dlakit.nvdla.hardware.configs import Config
 from dlakit.nvdla.simulator.chip import Chip
 from dlakit.nvdla.simulator.layers import Cdp, Layer, Pipeline
-from dlakit.nvdla.simulator.memory import Memory
 from dlakit.nvdla.simulator.units import Settings
 
 # By the unit that ends a layer. The PDP comes before the SDP that may feed it.

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
+from dlakit.backend.memory import Memory
 from dlakit.base.errors import HardwareError
 from dlakit.nvdla.driver.scheduler import Driver
 from dlakit.nvdla.hardware.configs import Config
 from dlakit.nvdla.loadable.descriptors import Bdma, Dependencies, Engine, Operation
 from dlakit.nvdla.loadable.reader import AcceleratorTask, Loadable
 from dlakit.nvdla.simulator.layers import Layer
-from dlakit.nvdla.simulator.memory import Memory
 from dlakit.nvdla.timing.estimates import Estimate, LayerEstimate, combine
 from dlakit.nvdla.timing.host import Step, WatchedChip, as_nvidia_driver
 from dlakit.nvdla.timing.system import System
