@@ -1,11 +1,16 @@
 """The public functions that join the packages."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 from dlakit._model import Model
 from dlakit.backend.program import Program
 from dlakit.base.errors import OptionError
 from dlakit.base.files import PathLike, read_bytes
+from dlakit.base.notices import notice
 from dlakit.data.datasets import Data, DataSet, open_data
 from dlakit.data.preprocessing import Preprocessing, with_default_order
+from dlakit.dpu.files import is_dpu_file
 from dlakit.nvdla import runtime
 from dlakit.nvdla.compiler.target import DEFAULT_SRAM_SIZE, Target
 from dlakit.nvdla.hardware.configs import resolve_target
@@ -69,9 +74,22 @@ def load_program(
     target: PathLike | None = None,
     calibration_table: PathLike | None = None,
     preprocessing: Preprocessing | None = None,
+    custom_ops: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Program:
-    """Read a compiled program. NVIDIA's loadables store no target, scales or preprocessing, so those can be given."""
+    """Read a compiled program: a loadable, or a DPU's .elf or .xmodel.
+
+    NVIDIA's loadables store no target, scales or preprocessing, and DPU files no preprocessing, so those can be given.
+    `custom_ops` supplies an xmodel's own CPU operators, by type or by name, as functions of float arrays.
+    """
     data = read_bytes(path)
+    if is_dpu_file(data):
+        from dlakit.dpu.program import load
+
+        if calibration_table is not None:
+            notice(f"{path} is a DPU program, which stores its scales, so the calibration table has no effect.")
+        return load(data, name=str(path), target=target, preprocessing=preprocessing, custom_ops=custom_ops)
+    if custom_ops:
+        notice(f"{path} is no xmodel, so custom_ops has no effect.")
     return runtime.load(
         data, name=str(path), target=target, calibration_table=calibration_table, preprocessing=preprocessing
     )

@@ -1,0 +1,1 @@
+"""The Xilinx DPU (DPUCZDX8G)."""

@@ -1,0 +1,133 @@
+"""A DPUCZDX8G's configuration. Its 64-bit fingerprint says all of it."""
+
+import operator
+import re
+from dataclasses import dataclass
+
+from dlakit.backend.bitfields import BitField
+from dlakit.base.errors import OptionError, UnsupportedError
+from dlakit.native.dpu_operations import Geometry
+
+FAMILY = "DPUCZDX8G"
+_FAMILIES = {1: FAMILY, 2: "DPUCAHX8H", 3: "DPUCAHX8L", 4: "DPUCZDI4G", 5: "DPUCVDX8H", 6: "DPUCVDX8G", 7: "DPUCADF8H"}
+
+# The rows and the channels that the convolution engine takes at once, by the fingerprint's size code.
+_SIZES = ((4, 8), (4, 10), (8, 8), (4, 12), (8, 10), (8, 12), (8, 14), (8, 16), (4, 4), (2, 6), (2, 8), (2, 4))
+_CATALOGUE_SIZES = 8
+
+
+def _fields(**spans: tuple[int, int]) -> dict[str, BitField]:
+    return {name: BitField(name, *span) for name, span in spans.items()}
+
+
+_SHARED = _fields(
+    family=(63, 56),
+    isa=(55, 48),
+    size=(3, 0),
+    image_groups=(25, 24),
+    channel_augmentation=(26, 26),
+    leaky_relu=(28, 28),
+)
+_FIELDS = (
+    _SHARED
+    | _fields(
+        pool_rows=(11, 8),
+        depthwise_rows=(15, 12),
+        elementwise_rows=(19, 16),
+        relu6=(29, 29),
+        average_pool=(30, 30),
+        depthwise_relu6=(31, 31),
+        multiply=(36, 36),
+        max_reduce=(37, 37),
+    ),
+    _SHARED | _fields(depthwise_rows=(11, 8), depthwise_leaky_relu=(29, 29), argmax=(30, 30)),
+)
+_ALWAYS = ((), ("relu6", "depthwise_relu6", "multiply"))
+_NEVER = (("depthwise_leaky_relu", "argmax"), ())
+
+# The feature codes of AMD's named configurations, less the size code. Each row count of 1 is half the engine's rows.
+_PRESETS = (
+    (0, "_MAX", 0x20F7010000, 0x1100),
+    (0, "_MAX_BG2", 0x20F6010000, 0x1100),
+    (0, "_MAX_EM", 0x30F7010000, 0x1100),
+    (0, "_MIN", 0x2022010100, 0),
+    (1, "", 0x56010000, 0x100),
+)
+
+
+def _stem(isa: int, size: int) -> str:
+    rows, channels = _SIZES[size]
+    return f"{FAMILY}_ISA{isa}_B{2 * rows * channels * channels}"
+
+
+NAMED = {
+    _stem(isa, size) + suffix: 1 << 56 | isa << 48 | features | row_counts * (_SIZES[size][0] // 2) | size
+    for isa, suffix, features, row_counts in _PRESETS
+    for size in range(_CATALOGUE_SIZES)
+}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    fingerprint: int
+
+    def __post_init__(self) -> None:
+        family, size, groups = (_SHARED[name].decode(self.fingerprint) for name in ("family", "size", "image_groups"))
+        if family != 1:
+            raise other_family(_FAMILIES.get(family, "DPU of an unknown family"), self.fingerprint)
+        if self.isa >= len(_FIELDS) or size >= len(_SIZES) or not groups:
+            raise UnsupportedError(
+                f"the fingerprint {self.fingerprint:#x} is that of no known {FAMILY}: it has ISA {self.isa}, size code "
+                f"{size} and {groups} image bank groups. Compare it with the arch.json of the hardware design."
+            )
+
+    @property
+    def isa(self) -> int:
+        return _SHARED["isa"].decode(self.fingerprint)
+
+    @property
+    def name(self) -> str:
+        """AMD's own name where there is one. Any other ends in the fingerprint, so that it loses nothing."""
+        names = (name for name, fingerprint in NAMED.items() if fingerprint == self.fingerprint)
+        return next(names, f"{_stem(self.isa, self.feature('size'))}_{self.fingerprint:016X}")
+
+    @property
+    def geometry(self) -> Geometry:
+        rows, channels = _SIZES[self.feature("size")]
+        return Geometry(channels, rows, self.feature("image_groups"), bool(self.isa or self.feature("depthwise_rows")))
+
+    def feature(self, name: str) -> int:
+        if name in _ALWAYS[self.isa] + _NEVER[self.isa]:
+            return int(name in _ALWAYS[self.isa])
+        return _FIELDS[self.isa][name].decode(self.fingerprint)
+
+
+def other_family(family: str, fingerprint: int) -> UnsupportedError:
+    return UnsupportedError(
+        f"the target is a {family} (fingerprint {fingerprint:#x}), and dlakit simulates only the {FAMILY} family of "
+        f"Zynq UltraScale+ and Kria boards. Compile the model with the arch.json of a {FAMILY}."
+    )
+
+
+def isa0_with(rows: int, channels: int, **features: int) -> Architecture:
+    """The architecture of a file that lists its features, and has no fingerprint."""
+    if (rows, channels) not in _SIZES:
+        raise UnsupportedError(f"no known {FAMILY} takes {rows} rows and {channels} channels at once.")
+    values = {"family": 1, "size": _SIZES.index((rows, channels)), **features}
+    return Architecture(sum(_FIELDS[0][name].encode(value, "the DPU") for name, value in values.items()))
+
+
+def resolve_target(target: object) -> Architecture:
+    """From a name, or from a fingerprint as a number or in hexadecimal."""
+    if isinstance(target, str):
+        text = target.strip().upper()
+        if text in NAMED:
+            return Architecture(NAMED[text])
+        if found := re.fullmatch(rf"(?:0X|{FAMILY}_ISA\d_B\d+_)([0-9A-F]{{15,16}})", text):
+            return Architecture(int(found[1], 16))
+    elif hasattr(target, "__index__") and 1 << 56 <= operator.index(target) < 1 << 64:
+        return Architecture(operator.index(target))
+    raise OptionError(
+        f"{target!r} is not a DPU target. Pass program.target, a name such as {FAMILY}_ISA1_B4096, or the fingerprint "
+        "in arch.json, such as 0x101000056010407."
+    )

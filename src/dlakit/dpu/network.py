@@ -1,0 +1,103 @@
+"""A compiled DPU network, whichever kind of file it came from."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dlakit.base.arrays import Array, Shape, shape_text
+from dlakit.base.errors import FileError
+from dlakit.dpu.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor. Images are NHWC."""
+
+    name: str
+    shape: Shape
+    dtype: np.dtype[Any]
+    fix_point: int = 0
+    """A stored value stands for that many times 2 ** -fix_point."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def scale(self) -> float:
+        return 2.0**-self.fix_point
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An int8 tensor in one of the DPU's eight regions of memory."""
+
+    value: Value
+    region: int
+    offset: int
+    strides: Shape
+
+    @property
+    def end(self) -> int:
+        spans = zip(self.value.shape, self.strides, strict=True)
+        return self.offset + sum((size - 1) * stride for size, stride in spans) + 1
+
+    def view(self, region: Array) -> Array:
+        return np.ndarray(self.value.shape, np.int8, region, self.offset, self.strides)
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """The work between two visits to the host."""
+
+    name: str
+    code: tuple[bytes, ...]
+    """A piece for each start of the DPU. There is one, unless the model was compiled for debugging."""
+    sizes: Mapping[int, int]
+    """Of each region, in bytes."""
+    constants: Mapping[int, bytes]
+    """What the regions of weights hold."""
+    inputs: tuple[Placed, ...]
+    outputs: tuple[Placed, ...]
+    layers: Mapping[tuple[int, int], str] = field(default_factory=dict)
+    """The layer that starts at each piece and byte of the code, where the file says."""
+
+    def __post_init__(self) -> None:
+        for placed in self.inputs + self.outputs:
+            value, size = placed.value, 0 if placed.region in self.constants else self.sizes.get(placed.region, 0)
+            sound = len(placed.strides) == len(value.shape) and min((placed.offset + 1, *value.shape)) > 0
+            if not sound or min(placed.strides, default=0) < 0 or placed.end > size or value.size > size:
+                raise FileError(
+                    f"the tensor {value.name!r} ({shape_text(value.shape)}, at {placed.offset:#x}) does not fit "
+                    f"REG_{placed.region}, which has {size:#x} bytes for data. Compile the model again."
+                )
+
+
+@dataclass(frozen=True)
+class HostOperator:
+    name: str
+    kind: str
+    inputs: tuple[Value, ...]
+    output: Value
+    attributes: Mapping[str, Any]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.kind})"
+
+
+@dataclass(frozen=True)
+class Network:
+    format: str
+    """Either "elf" or "xmodel". Only an xmodel stores a fingerprint; an ELF's comes from the features it lists."""
+    architecture: Architecture
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    steps: tuple[Subgraph | HostOperator, ...]
+    """In an order that can run. They pass tensors to one another by name."""
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
