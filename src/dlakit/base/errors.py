@@ -1,6 +1,7 @@
 """Faults in what the user gave us. A message names the file or layer, the rule, the value found and the way out."""
 
 import difflib
+import operator
 from collections.abc import Collection
 
 
@@ -43,3 +44,18 @@ def check_choice(what: str, value: object, choices: Collection[str]) -> None:
     close = difflib.get_close_matches(str(value), choices, n=1)
     hint = f" Did you mean {close[0]}?" if close else ""
     raise OptionError(f"{value!r} is not a valid {what}.{hint} Choose from: {', '.join(choices)}.")
+
+
+def whole_number(what: str, value: int) -> int:
+    """A Python int from any integer, NumPy's included."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise OptionError(f"{what} must be a whole number, not {value!r}.") from None
+
+
+def as_bytes(what: str, value: bytes | bytearray | memoryview) -> bytes:
+    try:
+        return memoryview(value).tobytes()
+    except TypeError:
+        raise OptionError(f"{what} must be bytes or an array, not {type(value).__name__}.") from None

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from dlakit import native
+from dlakit.backend.memory import Memory
 from dlakit.base.errors import HardwareError
 from dlakit.nvdla.simulator.chip import Chip
-from dlakit.nvdla.simulator.memory import Memory
+from dlakit.nvdla.simulator.replay import Replay
 from support.rig import BASE, Rig
 
 WEIGHTS = 0x1000
@@ -73,6 +74,17 @@ def test_an_access_outside_the_buffers_is_refused(unit, field, value, message):
 
     with pytest.raises(HardwareError, match=message):
         Recording(edit=edit).chip.replay()
+
+
+def test_a_layer_cannot_be_replayed_without_the_one_whose_weights_it_reuses():
+    def keep(layer):
+        for unit in ("CDMA", "CSC"):
+            layer[unit] |= {"SKIP_WEIGHT_RLS": 1, "WEIGHT_REUSE": 1}
+
+    recording = Recording(edit=keep)
+    Rig(chip=recording.chip).run(recording.layer)
+    with pytest.raises(ValueError, match="after the layer that filled it"):
+        Replay(recording.rig.config, recording.chip.layers[1:], recording.memory)
 
 
 def test_buffers_cannot_overlap():

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from dlakit.backend.memory import Memory
 from dlakit.base.arrays import Array
 from dlakit.base.errors import HardwareError
 from dlakit.base.notices import notice
@@ -19,7 +20,6 @@ from dlakit.nvdla.runtime.host import HostStage
 from dlakit.nvdla.runtime.memory_map import Placed, place_regions
 from dlakit.nvdla.simulator.chip import Chip
 from dlakit.nvdla.simulator.layers import Layer
-from dlakit.nvdla.simulator.memory import Memory
 
 Stage = tuple[Layer, ...] | CpuOperation | HostStage
 

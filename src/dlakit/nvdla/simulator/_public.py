@@ -1,12 +1,10 @@
 """The simulator as users see it."""
 
-import operator
-
-from dlakit.base.errors import HardwareError, OptionError, check_choice
+from dlakit.backend.memory import Memory
+from dlakit.base.errors import HardwareError, as_bytes, check_choice, whole_number
 from dlakit.base.files import PathLike
 from dlakit.nvdla.hardware.configs import resolve_target
 from dlakit.nvdla.simulator.chip import Chip
-from dlakit.nvdla.simulator.memory import Memory
 
 
 class Simulator:
@@ -26,22 +24,19 @@ class Simulator:
         return self._chip.interrupt
 
     def read_register(self, offset: int) -> int:
-        return self._chip.read_register(_integer("offset", offset))
+        return self._chip.read_register(whole_number("offset", offset))
 
     def write_register(self, offset: int, value: int) -> None:
-        self._chip.write_register(_integer("offset", offset), _integer("value", value))
+        self._chip.write_register(whole_number("offset", offset), whole_number("value", value))
 
     def read_memory(self, address: int, size: int, *, space: str = "dram") -> bytes:
-        address, size = _integer("address", address), _integer("size", size)
+        address, size = whole_number("address", address), whole_number("size", size)
         self._check_access(address, size, space)
         return self._chip.memory.read(address, size, space)
 
     def write_memory(self, address: int, data: bytes | bytearray | memoryview, *, space: str = "dram") -> None:
-        try:
-            contents = memoryview(data).tobytes()
-        except TypeError:
-            raise OptionError(f"data must be bytes or an array, not {type(data).__name__}.") from None
-        address = _integer("address", address)
+        contents = as_bytes("data", data)
+        address = whole_number("address", address)
         self._check_access(address, len(contents), space)
         self._chip.memory.write(address, contents, space)
 
@@ -55,10 +50,3 @@ class Simulator:
                 f"{size} bytes at {address:#x} are outside the {config.address_bits}-bit addresses of {config.name}."
             )
         self._chip.synchronise()
-
-
-def _integer(name: str, value: int) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise OptionError(f"{name} must be a whole number, not {value!r}.") from None

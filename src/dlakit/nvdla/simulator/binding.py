@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from dlakit import native
+from dlakit.backend.memory import Memory
 from dlakit.base.arrays import Array, ceil_div
 from dlakit.nvdla.hardware.configs import Config
 from dlakit.nvdla.hardware.layouts import unpack_image_weights, unpack_weights
 from dlakit.nvdla.simulator.layers import Bdma, Cdp, Convolution, Cube, Image, Layer, Pdp, Pipeline, Rubik, Sdp
-from dlakit.nvdla.simulator.memory import Memory
 
 Step = Callable[[int], None]  # takes the number of threads
 
@@ -110,6 +110,8 @@ class Binder:
         return native.prepare(native.Pooling(source, out, *window, pdp.nan_to_zero))
 
     def _convolution(self, layer: Convolution, sdp: native.Sdp, outputs: Sequence[Array]) -> list[Step]:
+        if (layer.reuses_data and not self._held_inputs) or (layer.reuses_weights and not self._held_weights.data.size):
+            raise ValueError("a layer that reuses the buffer must be bound after the layer that filled it")
         steps: list[Step] = []
         inputs = self._inputs(layer, steps)
         stored = self._weight_bytes(layer, steps)

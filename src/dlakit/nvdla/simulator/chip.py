@@ -6,6 +6,7 @@ There is no clock. A layer runs inside the write that enables the last of its un
 from collections.abc import Callable
 from itertools import groupby
 
+from dlakit.backend.memory import Memory
 from dlakit.base.errors import HardwareError
 from dlakit.base.notices import notice
 from dlakit.nvdla.hardware.configs import Config
@@ -13,7 +14,6 @@ from dlakit.nvdla.hardware.registers import Register, register_map
 from dlakit.nvdla.simulator.binding import Binder
 from dlakit.nvdla.simulator.decode import CONVOLUTION_UNITS, READ_ENGINES, Job, memory_operands
 from dlakit.nvdla.simulator.layers import Convolution, Layer, Pipeline
-from dlakit.nvdla.simulator.memory import Memory
 from dlakit.nvdla.simulator.replay import Replay
 from dlakit.nvdla.simulator.rules import check
 from dlakit.nvdla.simulator.units import Settings, Unit, word_index

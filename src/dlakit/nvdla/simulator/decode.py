@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from dlakit.backend.memory import SPACES
 from dlakit.base.arrays import ceil_div, round_up
 from dlakit.nvdla.hardware.configs import Config
 from dlakit.nvdla.hardware.pixels import PIXEL_FORMATS
@@ -25,7 +26,6 @@ from dlakit.nvdla.simulator.layers import (
     Rubik,
     Sdp,
 )
-from dlakit.nvdla.simulator.memory import SPACES
 from dlakit.nvdla.simulator.units import Settings
 
 CONVOLUTION_UNITS = ("CDMA", "CSC", "CMAC_A", "CMAC_B", "CACC")

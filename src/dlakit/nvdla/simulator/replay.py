@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from dlakit.backend.memory import Memory
 from dlakit.nvdla.hardware.configs import Config
 from dlakit.nvdla.simulator.binding import Binder, join
 from dlakit.nvdla.simulator.layers import Layer
-from dlakit.nvdla.simulator.memory import Memory
 
 
 class Replay:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from dlakit.backend.memory import Memory
 from dlakit.base.errors import Error, FileError, HardwareError
 from dlakit.nvdla.hardware.configs import Config
 from dlakit.nvdla.hardware.registers import register_map
 from dlakit.nvdla.simulator.layers import Layer
-from dlakit.nvdla.simulator.memory import Memory
 from dlakit.nvdla.timing.host import Step, WatchedChip
 
 

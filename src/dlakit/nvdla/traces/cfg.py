@@ -19,7 +19,7 @@ from dlakit.nvdla.traces.bench import Bench, Outcome
 from dlakit.nvdla.traces.data_files import parse_number, read_records
 
 _COMMAND = re.compile(r"(\w+)\s*\(((?:\"[^\"]*\"|[^\"()])*)\)\s*;?\s*")
-_COMMENT = re.compile(r"(\"[^\"]*\")|//.*")
+_COMMENT = re.compile(r"(\"[^\"]*\")|(?://|#).*")
 _ARGUMENT = re.compile(r"\s*(\"[^\"]*\"|[^,]*?)\s*,")
 
 # The arguments of each command. Those in brackets may be left out.

@@ -1,4 +1,4 @@
-"""The accelerator's two address spaces."""
+"""An accelerator's memory: DRAM and SRAM, as separate address spaces."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Hashable
@@ -12,7 +12,7 @@ from dlakit.base.errors import HardwareError
 
 T = TypeVar("T")
 
-SPACES = ("sram", "dram")  # in the order of the RAM_TYPE fields
+SPACES = ("sram", "dram")  # in the order of NVDLA's RAM_TYPE fields
 
 _GRANULE = 1 << 20
 _MOST_GROWTH = 1 << 28
