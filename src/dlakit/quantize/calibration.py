@@ -13,6 +13,7 @@ from dlakit.graph import ops
 from dlakit.graph.composite import inline
 from dlakit.graph.core import Graph, Node
 from dlakit.graph.parameters import Store
+from dlakit.quantize.equalisation import ChannelPeaks
 from dlakit.quantize.histogram import Histogram
 from dlakit.quantize.rounding import WindowStatistics
 from dlakit.quantize.tables import Range
@@ -28,6 +29,7 @@ class Measurements:
     ranges: Mapping[str, Range]
     windows: Mapping[str, WindowStatistics] = field(default_factory=dict)
     """By the output of each convolution."""
+    peaks: Mapping[str, ChannelPeaks] = field(default_factory=dict)
 
 
 def sample_for(graph: Graph, data: DataSet) -> DataSet:
@@ -45,6 +47,7 @@ def measure(
     *,
     clipped: Collection[str] = (),
     whole: Collection[str] = (),
+    by_channel: Collection[str] = (),
     convolutions: Collection[Node] = (),
 ) -> Measurements:
     """Finds the range of least error for each tensor in `clipped`, and the full range for each in `whole`.
@@ -53,6 +56,7 @@ def measure(
     """
     executor = Executor(inline(graph), store)
     histograms = {name: Histogram() for name in (*clipped, *whole)}
+    peaks = {name: ChannelPeaks(graph.shapes[name][1]) for name in by_channel}
     windows: dict[str, WindowStatistics] = {}
     readers: dict[str, list[WindowStatistics]] = {}
     for node in convolutions:
@@ -66,10 +70,12 @@ def measure(
             if name in histograms:
                 histograms[name].add(tensor)
                 _require_finite(graph, name, histograms[name].extremes)
+            if name in peaks:
+                peaks[name].add(tensor)
             for statistics in readers.get(name, ()):
                 statistics.add(tensor)
     ranges = {name: found.extremes if name in whole else found.best_range() for name, found in histograms.items()}
-    return Measurements(ranges, windows)
+    return Measurements(ranges, windows, peaks)
 
 
 def _require_finite(graph: Graph, tensor: str, extremes: Range) -> None:

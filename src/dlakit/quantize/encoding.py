@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dlakit.base.arrays import Array
 from dlakit.quantize.tables import Range
 
 # A tensor that calibration only saw as zero can have any scale.
@@ -9,12 +10,14 @@ _EMPTY_SCALE = 1 / 127
 _SMALLEST_SCALE = 1e-20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Encoding:
     """A stored q stands for (q - zero_point) * scale."""
 
     scale: float = 1.0
     zero_point: int = 0
+    gains: Array | None = None
+    """A further factor for each channel, if the tensor is equalised."""
 
     @classmethod
     def covering(cls, values: Range, *, symmetric: bool) -> "Encoding":

@@ -40,9 +40,6 @@ class Histogram:
 
         lows, highs = self._low * _CANDIDATES, self._high * _CANDIDATES
         rounding = rounded * np.square((highs - lows[:, None]) / _STEPS) / 12
-        errors = rounding + CLIP_WEIGHT * (clipping(-values, -lows)[:, None] + clipping(values, highs))
+        errors = rounding + clipping(-values, -lows)[:, None] + clipping(values, highs)
         low, high = np.unravel_index(errors.argmin(), errors.shape)
         return Range(float(lows[low]), float(highs[high]))
-
-
-CLIP_WEIGHT = 1.0

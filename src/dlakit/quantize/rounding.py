@@ -7,12 +7,13 @@ from dlakit.executor import patches
 from dlakit.graph import ops
 
 # A kernel's weights are weighed against each other in runs of this many, which bounds both time and memory.
-RUN = 576
+_RUN = 288
 # Windows that are sampled for each weight in a run.
 _WINDOWS_PER_WEIGHT = 16
 _FEWEST_WINDOWS = 4096
-# The share of the mean variance that is added to each, since a sample overstates the correlations.
-DAMPING = 0.05
+# The share of the mean power that is added to each variance, since a sample overstates the correlations: a fixed
+# part, and one that grows as the sample shrinks.
+_DAMPING, _SAMPLE_DAMPING = 0.05, 0.1
 _STEP = 32
 
 
@@ -23,7 +24,7 @@ class WindowStatistics:
         """`rows` is the size of the whole calibration set."""
         self._op = op
         self._depth = channels // op.groups * op.window.kernel[0] * op.window.kernel[1]
-        self._runs = ceil_div(self._depth, RUN)
+        self._runs = ceil_div(self._depth, _RUN)
         self._run = ceil_div(self._depth, self._runs)
         self._windows_per_row = ceil_div(max(_WINDOWS_PER_WEIGHT * self._run, _FEWEST_WINDOWS), rows)
         self._random = np.random.default_rng(0)
@@ -55,17 +56,22 @@ class WindowStatistics:
         padded = np.pad(values, ((0, 0), (0, self._runs * self._run - self._depth), (0, 0)))
         return padded.reshape(self._op.groups, self._runs, self._run, -1)
 
+    def rescale(self, gains: Array) -> None:
+        """From now on, speak of the inputs divided by a gain for each channel."""
+        self._flush()
+        per_weight = np.repeat(1 / gains, self._op.window.kernel[0] * self._op.window.kernel[1])
+        factors = self._in_runs(per_weight.reshape(self._op.groups, self._depth, 1))
+        self._sum *= factors[..., 0]
+        self._products *= factors * factors.swapaxes(-1, -2)
+
     def mean_response(self, weights: Array) -> Array:
         """The mean output of each of these kernels."""
         self._flush()
         means = (self._sum / self._count).reshape(self._op.groups, -1, 1)[:, : self._depth]
         return (weights.reshape(self._op.groups, -1, self._depth) @ means.astype(np.float32)).ravel()
 
-    def round(self, weights: Array, gains: Array | float = 1.0) -> Array:
-        """Whole numbers from -127 to 127. Each weight in turn makes up for the errors of those rounded before it.
-
-        The kernels meet the sampled inputs divided by `gains`, which broadcasts over a kernel's weights.
-        """
+    def round(self, weights: Array) -> Array:
+        """Whole numbers from -127 to 127. Each weight in turn makes up for the errors of those rounded before it."""
         groups = self._op.groups
         wanted = self._in_runs(weights.reshape(groups, -1, self._depth).swapaxes(1, 2)).astype(np.float32)
         feedback = self._feedback()
@@ -86,11 +92,7 @@ class WindowStatistics:
         self._flush()
         means = self._sum / self._count
         covariance = self._products / self._count - means[..., :, None] * means[..., None, :]
-        # The damping follows the raw second moments, so that it also covers the rounding of their sums.
         power = np.einsum("...ii->...", self._products) / (self._count * self._run)
-        damping = power * (DAMPING + self._run / self._count * SAMPLE_DAMPING) + 1e-30
+        damping = power * (_DAMPING + self._run / self._count * _SAMPLE_DAMPING) + 1e-30
         factor = np.linalg.cholesky(covariance + damping[..., None, None] * np.eye(self._run))
         return np.asarray((factor / np.einsum("...ii->...i", factor)[..., None, :]).swapaxes(-1, -2), np.float32, "C")
-
-
-SAMPLE_DAMPING = 0.1

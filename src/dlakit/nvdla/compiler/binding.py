@@ -120,7 +120,7 @@ class _Binder:
             surface_stride=place.surface_stride,
             dtype="float32" if cube in plan.schedule.floats else "int8" if plan.target.quantized else "float16",
             pixel_format=PIXEL_FORMATS[plan.target.itemsize, place.atom] if image else PixelFormat.FEATURE,
-            scale=encoding.scale,
+            scale=encoding.scale if encoding.gains is None else tuple((encoding.gains * encoding.scale).tolist()),
             zero_point=encoding.zero_point,
             shape=(1, *place.shape),
         )

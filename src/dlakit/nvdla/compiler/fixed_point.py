@@ -35,7 +35,7 @@ def sdp_setting(step: SdpPass, plan: Plan, scales: Scales, store: Store) -> SdpS
     source, result = scales.encodings[step.source], scales.encodings[step.result]
     unit = unit_for(step, scales.ranges, result)
     if step.conv:
-        kernels, bias = settings.kernels_and_bias(step, store)
+        kernels, bias = _equalised(*settings.kernels_and_bias(step, store), source, result)
         factors = _largest_weights(kernels) / 127 * source.scale
     else:
         factors, bias = settings.affine_terms(step, store)
@@ -100,13 +100,27 @@ def _second_stage(
     unit, bn = max(unit, least), StageSetting()
     if step.second and isinstance(step.second.op, ops.Clip):
         alu, bound = settings.clip_bound(step.second.op)
-        addends, shift = _addends(np.clip(np.array(bound / unit), -(2**30), 2**30))
+        result = scales.encodings[step.result]
+        counts = np.array(bound / unit) / (1 if result.gains is None else result.gains)
+        # A bound that the output cannot reach anyway must not cost the other channels' their precision.
+        reach = 2**30 if step.curve else 256 * result.scale / unit
+        addends, shift = _addends(np.clip(counts, -reach, reach))
         activation = rectifier(step.rectify_second)
         bn = constant_stage(Precision.INT16, alu_operand=addends, alu=alu, alu_shift=shift, activation=activation)
     elif step.second:
         multipliers, shift = _multipliers(settings.negative_slopes(step.second, store))
         bn = constant_stage(Precision.INT16, mul_operand=multipliers, shift=shift, activation=Activation.PRELU)
     return bn, unit, unit, 0
+
+
+def _equalised(kernels: Array, bias: Array, source: Encoding, result: Encoding) -> tuple[Array, Array]:
+    """The convolution from and to tensors whose channels are divided by their gains."""
+    if source.gains is not None:
+        by_group = source.gains.reshape(-1, 1, kernels.shape[1], 1, 1)
+        kernels = (kernels.reshape(len(by_group), -1, *kernels.shape[1:]) * by_group).reshape(kernels.shape)
+    if result.gains is not None:
+        kernels, bias = kernels / result.gains.reshape(-1, 1, 1, 1), bias / result.gains
+    return kernels, bias
 
 
 def _largest_weights(kernels: Array) -> Array:

@@ -1,5 +1,6 @@
 """Chooses every tensor's scale and zero point, from calibration data, a table or the model's own."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from dlakit.graph import ops
 from dlakit.graph.composite import Curve
 from dlakit.graph.core import Graph, GraphBuilder, Layer, Node
 from dlakit.graph.parameters import Store
-from dlakit.nvdla.compiler.passes import SdpPass, UnitPass
+from dlakit.nvdla.compiler.passes import SdpPass, UnitPass, reads
 from dlakit.nvdla.compiler.planning import Plan
 from dlakit.nvdla.compiler.views import inverse_steps
 from dlakit.quantize.calibration import Measurements, measure, sample_for
@@ -20,6 +21,8 @@ from dlakit.quantize.tables import Range, Table, match_table
 
 STEP_COUNTS = 256
 _TABLE_COUNTS = 2**16
+# In a smaller tensor a channel stands for a class or so, and may be silent on all the calibration data.
+_FEWEST_EQUALISED_PIXELS = 16
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,27 @@ def choose_scales(plan: Plan, store: Store, source: DataSet | Table | None, pixe
     for step in schedule.passes:
         if isinstance(step, SdpPass) and step.operand in schedule.wide:
             encodings[step.operand] = _constant_encoding(step, ranges, encodings[step.result])
+    for tensor, peaks in found.peaks.items():
+        if (gains := peaks.gains(_needed_range(lowered.graph, tensor, ranges))) is not None:
+            for name in (name for name in encodings if schedule.grids[name] == tensor):
+                encodings[name] = replace(encodings[name], gains=gains)
+                for reader in (node for node in lowered.graph.consumers[name] if node.output in found.windows):
+                    found.windows[reader.output].rescale(gains)
     return Scales(encodings, ranges, found.windows)
+
+
+def _equalisable(plan: Plan) -> list[str]:
+    """The results of convolutions that only other convolutions read, at most through pooling."""
+    schedule = plan.schedule
+    fixed = {*schedule.symmetric, *schedule.pins, *(schedule.grids[name] for name in schedule.aliases)}
+    for step in schedule.passes:
+        if isinstance(step, SdpPass) and step.conv and isinstance(step.conv.op, ops.Conv):
+            fixed.update([schedule.grids[step.operand]] if step.operand else [])
+        elif not (isinstance(step, UnitPass) and isinstance(step.node.op, ops.Pool)):
+            fixed.update(schedule.grids[name] for name in reads(step))
+    plain = (step for step in schedule.passes if isinstance(step, SdpPass) and not (step.operand or step.curve))
+    results = (step.result for step in plain if step.conv and schedule.grids[step.result] not in fixed)
+    return [name for name in results if math.prod(schedule.shapes[name][2:]) >= _FEWEST_EQUALISED_PIXELS]
 
 
 def _constant_encoding(step: SdpPass, ranges: Mapping[str, Range], result: Encoding) -> Encoding:
@@ -126,7 +149,13 @@ def _calibrate(plan: Plan, store: Store, data: DataSet) -> Measurements:
     ]
     clipped = [name for name in computed if name not in whole]
     return measure(
-        graph, store, sample_for(lowered.source, data), clipped=clipped, whole=whole, convolutions=convolutions
+        graph,
+        store,
+        sample_for(lowered.source, data),
+        clipped=clipped,
+        whole=whole,
+        by_channel=_equalisable(plan),
+        convolutions=convolutions,
     )
 
 

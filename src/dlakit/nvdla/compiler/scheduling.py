@@ -41,6 +41,7 @@ class _Scheduler:
 
     def run(self) -> Schedule:
         for name in self.graph.inputs:
+            self._pin_input(name)
             self._define(name, Layer(name.rpartition("#")[0], "Input"))
         for node in self.graph.nodes:
             if node.output not in self.taken:
@@ -63,6 +64,14 @@ class _Scheduler:
             symmetric=frozenset(grids[name] for name in (*self.symmetric, *self.outputs)),
             pins=self.pins,
         )
+
+    def _pin_input(self, name: str) -> None:
+        """An input that the model quantises at once is given on that grid."""
+        reader = self.graph.sole_consumer(name)
+        if reader and name in self.lowered.images and reader.output in self.lowered.averages:
+            reader = self.graph.sole_consumer(reader.output)
+        if reader and isinstance(reader.op, ops.FakeQuantize):
+            self.pins[name] = reader.op
 
     def _start(self, node: Node) -> None:
         source, config = node.inputs[0] if node.inputs else "", self.target.config
@@ -143,8 +152,6 @@ class _Scheduler:
         self._define(node.output, node.layer)
 
     def _already_on_grid(self, source: str, grid: ops.FakeQuantize) -> bool:
-        if source in self.graph.inputs and self.graph.sole_consumer(source) and source not in self.lowered.images:
-            self.pins[source] = grid
         return self.pins.get(self._grid(source)) == grid
 
     def _alias(self, node: Node, alias: Alias) -> None:
