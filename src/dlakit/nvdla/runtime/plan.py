@@ -1,6 +1,5 @@
 """Drives a loadable through the registers once, and keeps what the chip made of them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +7,6 @@ import numpy as np
 
 from dlakit.backend.memory import Memory
 from dlakit.base.arrays import Array
-from dlakit.base.errors import HardwareError
 from dlakit.base.notices import notice
 from dlakit.nvdla.driver.scheduler import Driver
 from dlakit.nvdla.hardware.configs import Config
@@ -18,6 +16,7 @@ from dlakit.nvdla.loadable.reader import AcceleratorTask, Allocation, CpuTask, L
 from dlakit.nvdla.runtime import cpu
 from dlakit.nvdla.runtime.host import HostStage
 from dlakit.nvdla.runtime.memory_map import Placed, place_regions
+from dlakit.nvdla.simulator.bus import ChipBus
 from dlakit.nvdla.simulator.chip import Chip
 from dlakit.nvdla.simulator.layers import Layer
 
@@ -33,19 +32,6 @@ class Plan:
     """As it is before the first run."""
     stages: tuple[Stage, ...]
     """In the order in which they run. A fused chain is the layers that its registers decoded to."""
-
-
-class ChipBus:
-    """The simulated chip has no clock: what has not happened when the driver waits never will."""
-
-    def __init__(self, chip: Chip) -> None:
-        self.read: Callable[[int], int] = chip.read_register
-        self.write: Callable[[int, int], None] = chip.write_register
-        self._chip = chip
-
-    def wait(self, offset: int, mask: int) -> None:
-        if self.read(offset) & mask != mask:
-            raise HardwareError(f"it would never finish. {self._chip.pending()}".rstrip())
 
 
 def make_plan(loadable: Loadable, config: Config) -> Plan:

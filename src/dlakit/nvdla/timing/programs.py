@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from dlakit.backend.memory import Memory
-from dlakit.base.errors import HardwareError
 from dlakit.nvdla.driver.scheduler import Driver
 from dlakit.nvdla.hardware.configs import Config
 from dlakit.nvdla.loadable.descriptors import Bdma, Dependencies, Engine, Operation
 from dlakit.nvdla.loadable.reader import AcceleratorTask, Loadable
+from dlakit.nvdla.simulator.bus import ChipBus
 from dlakit.nvdla.simulator.layers import Layer
 from dlakit.nvdla.timing.estimates import Estimate, LayerEstimate, combine
 from dlakit.nvdla.timing.host import Step, WatchedChip, as_nvidia_driver
@@ -43,30 +43,15 @@ def _as_task(chain: Sequence[Operation]) -> AcceleratorTask:
 
 
 def _estimate_task(config: Config, parts: Iterable[AcceleratorTask], system: System) -> tuple[LayerEstimate, ...]:
-    bus = _Bus(WatchedChip(config, Memory(), execute=False, strict=False))
-    driver = Driver(config, bus, lambda _: 0)
-    steps = bus.chip.steps
+    chip = WatchedChip(config, Memory(), execute=False, strict=False)
+    driver, steps = Driver(config, ChipBus(chip), lambda _: 0), chip.steps
     layers_of: dict[tuple[int, int], range] = {}
     for number, part in enumerate(parts):
         for indices in driver.run(part, "operation {}".format):
             first = part.operations[indices[0]]
             count = len(first.transfers) if isinstance(first, Bdma) else 1
+            # The driver has just waited for the chain's last layer. Only a copy can have several.
             last = steps[-1].waits_for or 0
             layers_of[number, indices[0]] = range(last + 1 - count, last + 1)
     estimate = estimate_steps(config, as_nvidia_driver(steps), system, with_setup=True)
     return tuple(combine(estimate.layers[index] for index in layers_of[key]) for key in sorted(layers_of))
-
-
-class _Bus:
-    def __init__(self, chip: WatchedChip) -> None:
-        self.chip = chip
-
-    def read(self, offset: int) -> int:
-        return self.chip.read_register(offset)
-
-    def write(self, offset: int, value: int) -> None:
-        self.chip.write_register(offset, value)
-
-    def wait(self, offset: int, mask: int) -> None:
-        if self.read(offset) & mask != mask:
-            raise HardwareError(f"it would never finish. {self.chip.pending()}".rstrip())
