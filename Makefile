@@ -1,0 +1,36 @@
+# Every target makes its own environment in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := setup.py $(wildcard src/dlakit/native/c/*)
+
+.PHONY: demo test lint bench clean
+
+demo: .venv/installed
+	$(BIN)/dlakit demo
+
+# Tests run side by side, so each keeps its linear algebra to one thread.
+test: .venv/installed-dev
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+clean:
+	rm -rf .venv build dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ .venv/installed
