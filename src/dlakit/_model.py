@@ -12,7 +12,7 @@ from dlakit.base.arrays import Array, FloatArray, Shape, shape_text
 from dlakit.base.errors import DataError, ModelError, UnsupportedError
 from dlakit.base.files import PathLike
 from dlakit.executor import Executor
-from dlakit.frontends.inputs import InputShapes
+from dlakit.frontends.inputs import AsWritten, InputShapes
 from dlakit.frontends.load import SourceFormat, load
 from dlakit.graph.core import Graph
 from dlakit.graph.parameters import Store
@@ -29,8 +29,16 @@ class ModelTensor:
 class Model:
     """A trained network in float32. `load_model` makes one."""
 
-    def __init__(self, graph: Graph, store: Store | None, path: PathLike, source_format: SourceFormat) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        store: Store | None,
+        path: PathLike,
+        source_format: SourceFormat,
+        written: AsWritten | None = None,
+    ) -> None:
         self._graph = graph
+        self._written = written or AsWritten(graph)
         self._store = store
         self._path = Path(path)
         self._format = source_format
@@ -105,5 +113,5 @@ def load_model(path: PathLike, *, weights: PathLike | None = None, input_shapes:
     `input_shapes` sets the shapes of inputs by name, the batch first. A prototxt without its weights gives a model
     that has shapes, and cannot run.
     """
-    graph, store, source_format = load(path, weights, input_shapes)
-    return Model(graph, store, path, source_format)
+    graph, store, source_format, written = load(path, weights, input_shapes)
+    return Model(graph, store, path, source_format, written)

@@ -2,13 +2,25 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from dlakit.base.arrays import Shape
 from dlakit.base.errors import ModelError, OptionError
+from dlakit.graph.core import Graph
 
 InputShapes = Mapping[str, Sequence[int]]
 Declared = Sequence[int | str] | None
 """The sizes in the file, with a name in place of each free one; None if it does not even give their number."""
+
+
+@dataclass(frozen=True)
+class AsWritten:
+    """A model as other tools see it: with every layer of its file, and a batch."""
+
+    graph: Graph
+    """Of one row."""
+    batch: int | None = 1
+    """The one that was asked for, or else an ONNX file's own: None if that is free."""
 
 
 def resolve_inputs(declared: Mapping[str, Declared], given: InputShapes | None) -> dict[str, Shape]:

@@ -7,7 +7,7 @@ import numpy as np
 from dlakit.base.errors import FileError, ModelError, OptionError, UnsupportedError
 from dlakit.base.files import PathLike
 from dlakit.frontends.formats import file_format
-from dlakit.frontends.inputs import InputShapes
+from dlakit.frontends.inputs import AsWritten, InputShapes
 from dlakit.graph.core import Graph
 from dlakit.graph.parameters import Store
 
@@ -16,23 +16,26 @@ SourceFormat = Literal["caffe", "onnx"]
 
 def load(
     path: PathLike, weights: PathLike | None, input_shapes: InputShapes | None
-) -> tuple[Graph, Store | None, SourceFormat]:
+) -> tuple[Graph, Store | None, SourceFormat, AsWritten]:
     source = _source_format(path, weights)
     store: Store | None
     try:
         if source == "onnx":
             from dlakit.frontends.onnx import read_onnx
 
-            graph, store = read_onnx(path, input_shapes)
+            graph, store, written = read_onnx(path, input_shapes)
         else:
             from dlakit.frontends.caffe import read_caffe
 
             graph, store = read_caffe(path, weights, input_shapes)
+            written = AsWritten(graph)
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"{path}: {error}") from None
     if store is not None:
         _check_finite(graph, store, weights or path)
-    return graph, store, source
+    if input_shapes:
+        written = AsWritten(written.graph, max(int(shape[0]) for shape in input_shapes.values()))
+    return graph, store, source, written
 
 
 def _source_format(path: PathLike, weights: PathLike | None) -> SourceFormat:

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from dlakit.base.errors import FileError, ModelError, UnsupportedError
 from dlakit.base.files import PathLike, read_bytes
 from dlakit.frontends.emitter import CannotRun, Emitter, pruned
-from dlakit.frontends.inputs import Declared, InputShapes, resolve_inputs
+from dlakit.frontends.inputs import AsWritten, Declared, InputShapes, resolve_inputs
 from dlakit.frontends.onnx import idioms, quantized
 from dlakit.frontends.onnx.arithmetic import ARITHMETIC
 from dlakit.frontends.onnx.folding import NEVER_CONSTANT, READS_ONLY_SHAPE, fold
@@ -37,11 +37,15 @@ _INTEGERS = {getattr(onnx.TensorProto, f"{sign}INT{bits}") for sign in ("", "U")
 _OPERATOR_QUANTISED = ("QLinear", "QGemm", "ConvInteger", "MatMulInteger", "DynamicQuantize")
 
 
-def read_onnx(path: PathLike, input_shapes: InputShapes | None = None) -> tuple[Graph, Store]:
-    """The graph of one row, in NCHW as far as it can be, and its weights."""
-    graph, store = _convert(_parse(read_bytes(path), path), Path(path), input_shapes)
-    graph = idioms.rewrite(single_row(graph, store), store, idioms.upsampling, idioms.local_response)
-    return idioms.rewrite(cancel_transposes(graph), store, idioms.leaky_sum), store
+def read_onnx(path: PathLike, input_shapes: InputShapes | None = None) -> tuple[Graph, Store, AsWritten]:
+    """The graph of one row, in NCHW as far as it can be, its weights, and the model before any rewriting."""
+    model = _parse(read_bytes(path), path)
+    graph, store = _convert(model, Path(path), input_shapes)
+    declared = [_declared_shape(value) for value in model.graph.input if value.name in graph.inputs]
+    batch = next((sizes[0] for sizes in declared if sizes and isinstance(sizes[0], int)), None)
+    written = AsWritten(single_row(graph, store), batch)
+    graph = idioms.rewrite(written.graph, store, idioms.upsampling, idioms.local_response)
+    return idioms.rewrite(cancel_transposes(graph), store, idioms.leaky_sum), store, written
 
 
 def read_onnx_bytes(data: bytes) -> tuple[Graph, Store]:
