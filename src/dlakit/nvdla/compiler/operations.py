@@ -117,12 +117,11 @@ class Operations:
 
         @cache
         def stored(kernels: range, inputs: range) -> Cube:
-            dense = _dense_block(weights, starts, kernels, inputs)
-            block = (layouts.pack_image_weights if image else layouts.pack_weights)(target.config, dense)
+            offset, size = self._store_weights(weights, starts, kernels, inputs, image)
             return Cube(
                 address=self.regions[Area.CONSTANTS],
-                offset=self.constants.add(block),
-                size=len(block),
+                offset=offset,
+                size=size,
                 width=window.kernel[1],
                 height=window.kernel[0],
                 channels=len(inputs),
@@ -175,6 +174,14 @@ class Operations:
                 out_precision=self.precision,
                 pad_value=self.encodings[step.source].zero_point,
             )
+
+    def _store_weights(
+        self, weights: Array, starts: Sequence[int], kernels: range, inputs: range, image: bool
+    ) -> tuple[int, int]:
+        """The offset and the size of a block among the constants."""
+        dense = _dense_block(weights, starts, kernels, inputs)
+        block = (layouts.pack_image_weights if image else layouts.pack_weights)(self.target.config, dense)
+        return self.constants.add(block), len(block)
 
     def _pdp(self, node: Node, source: str, src: Cube, dst: Cube, spans: tuple[Span, Span]) -> Pdp:
         assert isinstance(node.op, ops.Pool)
