@@ -1,4 +1,4 @@
-"""The model's only fitted constants, in cycles. None includes the memory's own latency.
+"""The model's only empirical constants, in cycles. None includes the memory's own latency.
 
 They were set on part of the recorded nv_small traces. Set them again on that part alone (docs/cycles.md says
 how), or the figures for the other part no longer mean anything.
