@@ -29,6 +29,7 @@ _MOST_CDP_SHIFT = 31
 # A bias is an int16 shifted by one amount for the whole layer. Kernels with tiny weights would need a shift that
 # ruins the others' biases, so their weights get a coarser scale: this keeps every bias within 1/32 of an output step.
 _BIAS_STEPS = 2048
+_MOST_BIAS_COUNTS = 2**29
 
 
 def sdp_setting(step: SdpPass, plan: Plan, scales: Scales, store: Store) -> SdpSetting:
@@ -137,10 +138,10 @@ def _convolution_stage(
     """
     assert step.conv
     source = scales.encodings[step.source]
-    largest = max(float(factors.max()), unit * 2.0**-30)
-    share = np.abs(bias) / max(_BIAS_STEPS * STEP_COUNTS * unit, float(np.abs(bias).max()))
-    gains = np.maximum(factors, largest * share) / unit
-    shift = _shift_for(largest / unit)
+    reach = max(_BIAS_STEPS * STEP_COUNTS * unit, float(np.abs(bias).max()))
+    most_counts = reach / max(float(factors.max()), reach / _MOST_BIAS_COUNTS)
+    gains = np.maximum(factors, np.abs(bias) / most_counts) / unit
+    shift = _shift_for(float(gains.max()))
     multipliers = np.clip(np.ceil(np.ldexp(gains, shift)), 1, INT16_MAX)
     sum_units = np.ldexp(multipliers, -shift) * unit
     weight_scales = (sum_units / source.scale).astype(np.float32).reshape(-1, 1, 1, 1)

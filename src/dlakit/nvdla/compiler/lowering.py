@@ -128,19 +128,15 @@ class _Lowering:
         while (reader := graph.sole_consumer(tensor)) and isinstance(reader.op, Step):
             tensor = reader.output
             taken.append(reader.op)
-            if len(graph.shapes[tensor]) in (3, 4) and graph.shapes[tensor][0] == 1:
+            shape = graph.shapes[tensor]
+            if _is_picture(shape) or (len(shape) in (3, 4) and shape[0] == 1 and not _is_picture(graph.shapes[image])):
                 image, undo = tensor, inverse_steps(taken, graph.shapes[name])
-        steps = (*plain_view(image, graph.shapes[image]).steps, *undo)
-        self.cubes.layer = Layer(name, "Input")
-        cube = self.cubes.builder.add_input(self.cubes.new_name(), cube_shape(graph.shapes[image]))
-        self.inputs[name] = self.views[name] = View(cube, steps)
         shape = graph.shapes[image]
-        if (
-            self.cubes.target.input_format == "image"
-            and len(shape) == 4
-            and shape[1] in (1, 3, 4)
-            and shape[3] <= MAX_SIZE
-        ):
+        steps = (*plain_view(image, shape).steps, *undo)
+        self.cubes.layer = Layer(name, "Input")
+        cube = self.cubes.builder.add_input(self.cubes.new_name(), cube_shape(shape))
+        self.inputs[name] = self.views[name] = View(cube, steps)
+        if self.cubes.target.input_format == "image" and _is_picture(shape) and shape[COLUMNS] <= MAX_SIZE:
             self.views[name] = View(read_image(self.cubes, cube), steps)
 
     def _add_host_piece(self, piece: Piece) -> None:
@@ -338,6 +334,10 @@ class _Lowering:
         weight = Derived(stored.name, (op.features, cubes.shape(x)[CHANNELS], *kernel), (stored,), as_kernels)
         result = convolve(cubes, x, Filter(weight, _bias(node), (size[0], size[1])))
         return View(result, (*([ops.Transpose((0, 2, 3, 1))] if places > 1 else []), reshape_to(shape)))
+
+
+def _is_picture(shape: Shape) -> bool:
+    return len(shape) == 4 and shape[0] == 1 and shape[CHANNELS] in (1, 3, 4)
 
 
 def _reshaped(parameter: Parameter, shape: Shape) -> Parameter:
