@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from dlakit.base.errors import Error
 
 if TYPE_CHECKING:
-    from dlakit import nvdla
+    from dlakit import dpu, nvdla
     from dlakit._api import compile, load_program
     from dlakit._model import Model, load_model
     from dlakit.backend.program import Program
     from dlakit.data.preprocessing import Preprocessing
 
-__all__ = ["Error", "Model", "Preprocessing", "Program", "compile", "load_model", "load_program", "nvdla"]
+__all__ = ["Error", "Model", "Preprocessing", "Program", "compile", "dpu", "load_model", "load_program", "nvdla"]
 
 # Loaded on first use, so that a command starts without the packages that it does not need.
 _HOMES = {

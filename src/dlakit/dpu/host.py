@@ -48,7 +48,7 @@ class Host:
         else:
             try:
                 result = FUNCTIONS[operator.kind](operator, *inputs).reshape(operator.output.shape)
-            except (KeyError, IndexError, TypeError, ValueError) as error:
+            except (LookupError, TypeError, ValueError, NotImplementedError) as error:
                 raise ModelError(
                     f"{self._file}: the CPU operator {operator} cannot be run as the file describes it ({error!r}). "
                     "Supply it as a function, in custom_ops."

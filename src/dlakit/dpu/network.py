@@ -22,6 +22,13 @@ class Value:
     fix_point: int = 0
     """A stored value stands for that many times 2 ** -fix_point."""
 
+    def __post_init__(self) -> None:
+        if self.fix_point not in range(-64, 65) or 0 in self.shape:
+            raise FileError(
+                f"the tensor {self.name!r} is damaged: it is {shape_text(self.shape)} with the fix point "
+                f"{self.fix_point}. Compile the model again."
+            )
+
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
@@ -68,7 +75,7 @@ class Subgraph:
     def __post_init__(self) -> None:
         for placed in self.inputs + self.outputs:
             value, size = placed.value, 0 if placed.region in self.constants else self.sizes.get(placed.region, 0)
-            sound = len(placed.strides) == len(value.shape) and min((placed.offset + 1, *value.shape)) > 0
+            sound = len(placed.strides) == len(value.shape) and placed.offset >= 0
             if not sound or min(placed.strides, default=0) < 0 or placed.end > size or value.size > size:
                 raise FileError(
                     f"the tensor {value.name!r} ({shape_text(value.shape)}, at {placed.offset:#x}) does not fit "

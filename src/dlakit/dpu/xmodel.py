@@ -86,8 +86,6 @@ def _value(operator: Operator) -> Value:
     fix_point = 0
     if operator.type in _FIXED_POINT_TYPES:
         fix_point = {**operator.attributes, **operator.tensor_attributes}["fix_point"]
-    if fix_point not in range(-64, 65) or 0 in operator.shape:
-        raise ValueError("no tensor is like this")
     dtype = np.dtype(f"{_TYPE_LETTERS[operator.type]}{operator.bits // 8}")
     return Value(operator.tensor, operator.shape, dtype, fix_point)
 
