@@ -8,7 +8,7 @@ import typer
 
 from dlakit.base.failures import run_command
 
-COMMANDS = ("demo", "compile", "run", "eval", "compare", "inspect", "trace")
+COMMANDS = ("demo", "compile", "run", "eval", "compare", "inspect", "trace", "devices")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -1,0 +1,27 @@
+"""The CPU, OpenCL and CUDA behind one interface."""
+
+from dlakit.devices.array import DeviceArray, as_floats, to_device, to_host
+from dlakit.devices.device import CPU, Accelerator, Buffer, BuiltKernel, Device, DeviceError, DeviceInfo
+from dlakit.devices.discovery import Inventory, find_devices, open_device, physical_gpus
+from dlakit.devices.kernel import Kernel, Variant, expect_close
+
+__all__ = [
+    "CPU",
+    "Accelerator",
+    "Buffer",
+    "BuiltKernel",
+    "Device",
+    "DeviceArray",
+    "DeviceError",
+    "DeviceInfo",
+    "Inventory",
+    "Kernel",
+    "Variant",
+    "as_floats",
+    "expect_close",
+    "find_devices",
+    "open_device",
+    "physical_gpus",
+    "to_device",
+    "to_host",
+]
