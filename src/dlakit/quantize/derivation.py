@@ -35,11 +35,11 @@ def curve_values(curve: Curve, store: Store, x: Array) -> Array:
 
 
 def derive_ranges(
-    graph: Graph, store: Store, given: Mapping[str, Range], *, averages: Collection[str], named: Collection[str]
+    graph: Graph, store: Store, given: Mapping[str, Range], *, averages: Mapping[str, str], named: Collection[str]
 ) -> dict[str, Range]:
     """A range for every tensor: the given one, narrowed to what its inputs allow. It is infinite where none follows.
 
-    `averages` stay within their input's range. Tensors that are not `named` are a compiler's own, which no table
+    `averages` stay within the range of the tensor that each names. Tensors that are not `named` are a compiler's own, which no table
     lists, so they are judged by the result that they lead to.
     """
     ranges = _forward(graph, store, given, averages)
@@ -59,11 +59,12 @@ def derive_ranges(
     return _forward(graph, store, {**given, **guesses}, averages) if guesses else ranges
 
 
-def _forward(graph: Graph, store: Store, given: Mapping[str, Range], averages: Collection[str]) -> dict[str, Range]:
+def _forward(graph: Graph, store: Store, given: Mapping[str, Range], averages: Mapping[str, str]) -> dict[str, Range]:
     ranges = {name: given.get(name, UNKNOWN) for name in graph.inputs}
     for node in graph.nodes:
         inputs = [ranges[name] for name in node.inputs]
-        bound = _with_zero(inputs[0]) if node.output in averages else _bound(node, inputs, store)
+        averaged = ranges.get(averages[node.output], UNKNOWN) if node.output in averages else None
+        bound = _with_zero(averaged) if averaged else _bound(node, inputs, store)
         values = given.get(node.output, UNKNOWN)
         narrowed = Range(max(values.low, bound.low), min(values.high, bound.high))
         ranges[node.output] = narrowed if narrowed.low <= narrowed.high else values

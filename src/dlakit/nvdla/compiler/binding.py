@@ -17,7 +17,7 @@ from dlakit.nvdla.compiler.memory import Area
 from dlakit.nvdla.compiler.operations import PIXEL_FORMATS, Constants, Operations
 from dlakit.nvdla.compiler.passes import Pass, SdpPass
 from dlakit.nvdla.compiler.planning import Plan
-from dlakit.nvdla.compiler.scales import Scales
+from dlakit.nvdla.compiler.scales import Scales, last_pooled
 from dlakit.nvdla.compiler.tiling import Tile
 from dlakit.nvdla.compiler.views import View
 from dlakit.nvdla.loadable.builder import Chain, HostTask, Region, Softmax, Stage, build_loadable
@@ -34,10 +34,14 @@ def bind(plan: Plan, store: Store, scales: Scales, preprocessing: Preprocessing 
     for step, tiles in track(zip(schedule.passes, plan.tiles, strict=True), "Compiling", len(plan.tiles)):
         stages += binder.stages(step, tiles)
         stages_before.append(len(stages))
+
+    def is_clipped_early(cube: str) -> bool:
+        return last_pooled(lowered.graph, cube) != cube
+
     probes = [
         Probe(binder.stored(name, view), stages_before[schedule.complete[view.cube]] - 1)
         for name, view in lowered.views.items()
-        if view.cube in schedule.complete
+        if view.cube in schedule.complete and (name in lowered.source.inputs or not is_clipped_early(view.cube))
     ]
     outputs = [replace(view, cube=cube) for view, cube in zip(lowered.outputs, schedule.outputs, strict=True)]
     data = binder.constants.data

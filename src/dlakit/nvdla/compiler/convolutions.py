@@ -107,7 +107,7 @@ def read_image(cubes: Cubes, pixels: str) -> str:
     """A feature copy of an input in image mode. Convolutions that can read the pixels themselves pass it by."""
     channels = cubes.shape(pixels)[CHANNELS]
     copy = cubes.emit(ops.Conv(channels), pixels, weight=literal("copy", np.eye(channels)[:, :, None, None]))
-    cubes.averages.add(copy)
+    cubes.averages[copy] = pixels
     cubes.images[copy] = pixels
     return copy
 

@@ -29,8 +29,8 @@ class Cubes:
         self.layer = Layer("", "")
         """The source layer that new nodes belong to."""
         self.producers: dict[str, Node] = {}
-        self.averages: set[str] = set()
-        """Results of nodes that only average, and so stay within their input's range."""
+        self.averages: dict[str, str] = {}
+        """Tensors that only average another, and so stay within its range."""
         self.images: dict[str, str] = {}
         """For the feature copy of an input in image mode, the pixels themselves."""
         self.assumed: dict[str, Range] = {}

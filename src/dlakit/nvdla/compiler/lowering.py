@@ -49,7 +49,7 @@ class Lowered:
     hosts: tuple[HostPiece, ...]
     images: frozenset[str]
     """The inputs that are kept as pixels."""
-    averages: frozenset[str]
+    averages: Mapping[str, str]
     assumed: Mapping[str, Range]
 
 
@@ -84,7 +84,7 @@ def lower(graph: Graph, target: Target, placement: Placement) -> Lowered:
         outputs=outputs,
         hosts=tuple(lowering.hosts),
         images=frozenset(cubes.images.values()),
-        averages=frozenset(cubes.averages),
+        averages=cubes.averages,
         assumed=cubes.assumed,
     )
 

@@ -1,6 +1,7 @@
 """Rewrites pooling and reductions of any size for the PDP, or as convolutions."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 
@@ -34,16 +35,24 @@ def pool(cubes: Cubes, x: str, op: ops.Pool) -> str:
         return reduce(lambda partial, axis: _max_along(cubes, partial, axis, window, taps[axis]), (0, 1), x)
 
     area = window.kernel[0] * window.kernel[1]
-    x = cubes.emit(ops.Pool("average", window), x) if direct else _weighted_sum(cubes, x, window, results, 1 / area)
     # The hardware always divides by the whole window, so windows at the edge are put right afterwards.
     correction = area / np.outer(*counts)
-    if (correction == 1).all():
-        return x
-    shape = cubes.shape(x)
-    factors = cubes.emit(ops.Constant(shape), value=literal("edges", np.broadcast_to(correction, shape)))
-    result = cubes.emit(ops.Elementwise("mul"), x, factors)
-    cubes.averages.add(result)
-    return result
+    with _averaging(cubes, x):
+        x = cubes.emit(ops.Pool("average", window), x) if direct else _weighted_sum(cubes, x, window, results, 1 / area)
+        if (correction != 1).any():
+            shape = cubes.shape(x)
+            factors = cubes.emit(ops.Constant(shape), value=literal("edges", np.broadcast_to(correction, shape)))
+            x = cubes.emit(ops.Elementwise("mul"), x, factors)
+    return x
+
+
+@contextmanager
+def _averaging(cubes: Cubes, x: str) -> Iterator[None]:
+    """Notes that all the arithmetic emitted meanwhile stays within the range of `x`."""
+    first = len(cubes.builder.nodes)
+    yield
+    emitted = cubes.builder.nodes[first:]
+    cubes.averages |= {node.output: x for node in emitted if isinstance(node.op, ops.Conv | ops.Elementwise)}
 
 
 def _taps(window: ops.Window, axis: int, results: int) -> Array:
@@ -72,10 +81,7 @@ def _suits_pdp(window: ops.Window) -> bool:
 def _weighted_sum(cubes: Cubes, x: str, window: ops.Window, results: tuple[int, ...], factor: float) -> str:
     channels = cubes.shape(x)[CHANNELS]
     weight = literal("mean", np.broadcast_to(factor, (channels, 1, *window.kernel)))
-    first_new = len(cubes.builder.nodes)
-    result = convolve(cubes, x, Filter.sliding(weight, None, results, window, channels))
-    cubes.averages.update(node.output for node in cubes.builder.nodes[first_new:] if isinstance(node.op, ops.Conv))
-    return result
+    return convolve(cubes, x, Filter.sliding(weight, None, results, window, channels))
 
 
 def _max_along(cubes: Cubes, x: str, axis: int, window: ops.Window, taps: Array) -> str:
@@ -122,8 +128,9 @@ def reduce_axes(cubes: Cubes, x: str, kind: str, axes: Collection[int]) -> str:
     if kind == "sum":
         count = np.prod([cubes.shape(x)[axis] for axis in axes])
         return cubes.scale(reduce_axes(cubes, x, "mean", axes), float(count))
-    x = _reduce_pixels(cubes, x, kind, axes)
-    return _reduce_channels(cubes, x, kind) if CHANNELS in axes else x
+    with _averaging(cubes, x):
+        x = _reduce_pixels(cubes, x, kind, axes)
+        return _reduce_channels(cubes, x, kind) if CHANNELS in axes else x
 
 
 def _reduce_pixels(cubes: Cubes, x: str, kind: str, axes: Collection[int]) -> str:
@@ -158,13 +165,13 @@ def _reduce_channels(cubes: Cubes, x: str, kind: str) -> str:
 def mix_channels(cubes: Cubes, x: str, shares: Array) -> str:
     """Means across channels: each row of `shares` gives one output channel."""
     height, width = cubes.shape(x)[ROWS:]
-    result = convolve(cubes, x, Filter(literal("mean", shares[:, :, None, None]), None, (height, width)))
-    cubes.averages.add(result)
-    return result
+    with _averaging(cubes, x):
+        return convolve(cubes, x, Filter(literal("mean", shares[:, :, None, None]), None, (height, width)))
 
 
 def mean_of_neighbours(cubes: Cubes, x: str, size: int) -> str:
     """The mean over size x size pixels around each one, on a grid of its own."""
     before = (size - 1) // 2
     window = ops.Window((size, size), pad_before=(before, before), pad_after=(size - 1 - before,) * 2)
-    return _weighted_sum(cubes, x, window, cubes.shape(x)[ROWS:], 1 / size**2)
+    with _averaging(cubes, x):
+        return _weighted_sum(cubes, x, window, cubes.shape(x)[ROWS:], 1 / size**2)

@@ -58,13 +58,15 @@ def choose_scales(plan: Plan, store: Store, source: DataSet | Table | None, pixe
         if pin := schedule.pins.get(grid):
             encodings[name] = Encoding(pin.scale, pin.zero_point)
         else:
-            values = _needed_range(plan.lowered.graph, schedule.copies.get(grid, grid), ranges)
+            values = ranges[schedule.copies.get(grid, grid)]
+            if grid in lowered.graph.producers:
+                values = ranges[last_pooled(lowered.graph, grid)]
             encodings[name] = Encoding.covering(values, symmetric=grid in schedule.symmetric)
     for step in schedule.passes:
         if isinstance(step, SdpPass) and step.operand in schedule.wide:
             encodings[step.operand] = _constant_encoding(step, ranges, encodings[step.result])
     for tensor, peaks in found.peaks.items():
-        if (gains := peaks.gains(_needed_range(lowered.graph, tensor, ranges))) is not None:
+        if (gains := peaks.gains(ranges[last_pooled(lowered.graph, tensor)])) is not None:
             for name in (name for name in encodings if schedule.grids[name] == tensor):
                 encodings[name] = replace(encodings[name], gains=gains)
                 for reader in (node for node in lowered.graph.consumers[name] if node.output in found.windows):
@@ -111,12 +113,11 @@ def _table_inputs(plan: Plan) -> list[str]:
     return [curve.inputs[0] for curve in curves if curve]
 
 
-def _needed_range(graph: Graph, tensor: str, ranges: Mapping[str, Range]) -> Range:
-    """Before max pooling, only as high as after it: the two share a scale, and clipping commutes with a maximum."""
-    reader = graph.sole_consumer(tensor)
-    if reader and isinstance(reader.op, ops.Pool) and reader.op.kind == "max":
-        return replace(ranges[tensor], high=ranges[reader.output].high)
-    return ranges[tensor]
+def last_pooled(graph: Graph, tensor: str) -> str:
+    """The tensor whose range is all that this one needs: clipping before a maximum is the same as clipping after."""
+    while (reader := graph.sole_consumer(tensor)) and isinstance(reader.op, ops.Pool) and reader.op.kind == "max":
+        tensor = reader.output
+    return tensor
 
 
 def _by_cube(plan: Plan, entries: Mapping[str, Range]) -> dict[str, Range]:
@@ -144,10 +145,14 @@ def _calibrate(plan: Plan, store: Store, data: DataSet) -> Measurements:
     ends.update(schedule.grids[step.source] for step in units if isinstance(step.node.op, ops.Softmax))
     whole.update(lowered.graph.inputs, (name for name in computed if schedule.grids[name] in ends))
     whole.update(step.source for step in units if isinstance(step.node.op, Curve) and step.source in computed)
+    pooled = {name: last_pooled(lowered.graph, name) for name in computed}
+    clipped = [pooled[name] for name in computed if name not in whole]
+    whole.update(
+        [*(name for name in computed if pooled[name] != name), *(pooled[name] for name in whole & set(pooled))]
+    )
     convolutions = [
         node for node in lowered.graph.nodes if isinstance(node.op, ops.Conv) and node.output not in lowered.averages
     ]
-    clipped = [name for name in computed if name not in whole]
     return measure(
         graph,
         store,

@@ -117,5 +117,5 @@ def _to_blocks(cubes: Cubes, x: str, channels: Array, pixels: Array) -> str | No
         return weight
 
     result = convolve(cubes, x, Filter(Derived("selection", shape, (), selection), None, (rows, columns), stride=block))
-    cubes.averages.add(result)
+    cubes.averages[result] = x
     return result
