@@ -8,18 +8,34 @@ from dlakit.base.errors import Error
 if TYPE_CHECKING:
     from dlakit import dpu, nvdla
     from dlakit._api import compile, load_program
+    from dlakit._check import check
     from dlakit._model import Model, load_model
     from dlakit.backend.program import Program
+    from dlakit.cluster import Clustering, kmeans
     from dlakit.data.preprocessing import Preprocessing
 
-__all__ = ["Error", "Model", "Preprocessing", "Program", "compile", "dpu", "load_model", "load_program", "nvdla"]
+__all__ = ["Clustering", 
+    "Error",
+    "Model",
+    "Preprocessing",
+    "Program",
+    "check",
+    "compile",
+    "dpu",
+    "load_model",
+    "load_program",
+    "nvdla",
+]
 
 # Loaded on first use, so that a command starts without the packages that it does not need.
 _HOMES = {
+    "Clustering": "dlakit.cluster",
     "Model": "dlakit._model",
     "Preprocessing": "dlakit.data.preprocessing",
     "Program": "dlakit.backend.program",
+    "check": "dlakit._check",
     "compile": "dlakit._api",
+    "kmeans": "dlakit.cluster",
     "load_model": "dlakit._model",
     "load_program": "dlakit._api",
 }

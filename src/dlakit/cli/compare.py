@@ -10,6 +10,7 @@ from dlakit.backend.program import Program
 from dlakit.backend.tensors import dequantize
 from dlakit.base.arrays import FloatArray
 from dlakit.base.errors import DataError, OptionError, check_choice
+from dlakit.base.files import write_bytes
 from dlakit.base.notices import notice
 from dlakit.base.progress import track
 from dlakit.cli import options
@@ -47,6 +48,7 @@ def command(
     dump: Annotated[
         list[str] | None, text_option("--dump", "NAME", "Limits -o to this layer or tensor. Repeatable.")
     ] = None,
+    html: options.Html = None,
     input_shape: options.InputShapes = None,
     target: options.Target = None,
     calibration_table: options.CalibrationTable = None,
@@ -58,7 +60,9 @@ def command(
     The preprocessing flags say what the model was trained with. A program that stores its own preprocessing keeps it,
     so that a difference between the two is found.
     """
-    check_destination(output, model, weights, program, *(split_key(source)[0] for source in inputs))
+    read = (model, weights, program, *(split_key(source)[0] for source in inputs))
+    check_destination(output, *read)
+    check_destination(html, output, *read)
     source = open_model(model, weights, input_shape)
     compiled, expected_feed = open_program(program, target, calibration_table, flags)
     graph, program_feed = source._graph, expected_feed
@@ -86,6 +90,13 @@ def command(
         write_npz(output, {name: np.concatenate(parts) for name, parts in comparison.dumps.items()})
     layers = layer_results(graph, comparison.measurements)
     divergence = first_divergence(graph, comparison.measurements, comparison.sees_inside)
+    if html:
+        from dlakit.report.compare_page import compare_page
+
+        notes = [_note(comparison, layer, divergence) for layer in layers]
+        write_bytes(
+            html, compare_page(f"{model.name} against {program.name}", graph, layers, notes, divergence, faults)
+        )
     if as_json:
         print_json(
             {
@@ -142,19 +153,22 @@ def _notice_unusual_order(program: Program, usual: str) -> None:
         )
 
 
+def _note(comparison: Comparison, layer: LayerResult, divergence: Divergence | None) -> str:
+    if layer.own_error is None:
+        relation = "fused into" if comparison.sees_inside else "measured at"
+        return f"{relation} {layer.fused_into}" if layer.fused_into else "not computed"
+    if divergence and layer.name == divergence.measured_at:
+        return "<- first divergence"
+    rounded = is_final_softmax(comparison.graph, layer.tensor) and layer.own_error > DIVERGENT
+    return "int8 loses small probabilities; classes are ranked by its input" if rounded else ""
+
+
 def _print_report(
     comparison: Comparison, layers: Sequence[LayerResult], divergence: Divergence | None, faults: Sequence[InputFault]
 ) -> None:
     def cells(layer: LayerResult) -> list[str]:
         figures = (layer.own_error, layer.accumulated_error, layer.saturation)
-        if layer.own_error is None:
-            relation = "fused into" if comparison.sees_inside else "measured at"
-            note = f"{relation} {layer.fused_into}" if layer.fused_into else "not computed"
-        elif divergence and layer.name == divergence.measured_at:
-            note = "<- first divergence"
-        else:
-            rounded = is_final_softmax(comparison.graph, layer.tensor) and layer.own_error > DIVERGENT
-            note = "int8 loses small probabilities; classes are ranked by its input" if rounded else ""
+        note = _note(comparison, layer, divergence)
         return [layer.name, layer.op, *("" if figure is None else f"{figure:.2%}" for figure in figures), note]
 
     print_table(["layer", "op", "own error", "accumulated", "saturated", ""], map(cells, layers), right=(2, 3, 4))

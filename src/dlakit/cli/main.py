@@ -8,7 +8,7 @@ import typer
 
 from dlakit.base.failures import run_command
 
-COMMANDS = ("demo", "compile", "run", "eval", "compare", "inspect", "trace", "devices")
+COMMANDS = ("demo", "compile", "run", "eval", "compare", "check", "inspect", "trace", "trtexec", "devices")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -26,7 +26,8 @@ def _dispatch(arguments: list[str]) -> None:
     # Only the command that was asked for is imported, which keeps the start quick.
     first = arguments[0] if arguments else ""
     for name in (first,) if first in COMMANDS else () if first == "--version" else COMMANDS:
-        app.command(name)(importlib.import_module(f"dlakit.cli.{name}").command)
+        module = importlib.import_module(f"dlakit.cli.{name}")
+        app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
     typer.main.get_command(app).main(arguments, prog_name="dlakit")
 
 

@@ -40,6 +40,7 @@ InputShapes = Annotated[
     list[str] | None, text_option("--input-shape", "NAME:1x3x224x224", "Sets the size of a model's input. Repeatable.")
 ]
 Threads = Annotated[int | None, text_option("--threads", "N", "Threads to simulate with. [default: every core]")]
+Html = Annotated[Path | None, text_option("--html", "FILE", "Also write the report as one self-contained page.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 

@@ -1,0 +1,136 @@
+"""An engine: a loadable for each DLA subgraph, and an ONNX model for each run of GPU layers between them."""
+
+import io
+import json
+import os
+import time
+import zipfile
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from dlakit.base.arrays import Array, FloatArray
+from dlakit.base.errors import DataError, FileError
+from dlakit.base.files import atomic_output, read_bytes
+from dlakit.executor import Executor
+from dlakit.frontends.onnx import read_onnx_bytes
+from dlakit.nvdla import runtime
+from dlakit.nvdla.timing import Estimate, estimate_loadable
+
+_VERSION = 1
+_INDEX = "dlakit-engine.json"
+_LARGEST_HALF = float(np.finfo(np.float16).max)
+
+Tensors = Mapping[str, FloatArray]
+
+
+@dataclass(frozen=True)
+class Part:
+    on_dla: bool
+    layers: list[list[str]]
+    """The name and the type of each."""
+    inputs: list[str]
+
+    @property
+    def name(self) -> str:
+        ends = "...".join(dict.fromkeys((self.layers[0][0], self.layers[-1][0])))
+        return f"{{ForeignNode[{ends}]}}" if self.on_dla else ends
+
+
+@dataclass(frozen=True)
+class Index:
+    chip: str
+    tensorrt: str
+    precision: str
+    batch: int
+    batches: list[int]
+    """The smallest and the largest that it takes."""
+    inputs: dict[str, list[int]]
+    """The shapes of one row."""
+    outputs: list[str]
+    parts: list[Part]
+
+
+class Engine:
+    def __init__(self, index: Index, files: list[bytes]) -> None:
+        self.index, self._files = index, files
+        self._programs = {
+            number: runtime.load(data, name=f"the loadable of {part.name}")
+            for number, (part, data) in enumerate(zip(index.parts, files, strict=True))
+            if part.on_dla and data[4:8] == b"NVDA"
+        }
+
+    @cached_property
+    def _runners(self) -> list[Callable[[Tensors], Tensors]]:
+        return [
+            partial(self._programs[number].run, threads=os.cpu_count() or 1)
+            if number in self._programs
+            else Executor(*read_onnx_bytes(data)).run
+            for number, data in enumerate(self._files)
+        ]
+
+    def estimates(self) -> dict[int, Estimate]:
+        """For one row, by the position of each part that runs on the simulator."""
+        return {number: estimate_loadable(each._loadable, each._config) for number, each in self._programs.items()}
+
+    def run(self, inputs: Tensors) -> tuple[Tensors, list[float]]:
+        """The outputs, and the seconds that each part took."""
+        tensors, seconds = dict(inputs), []
+        for number, (part, run) in enumerate(zip(self.index.parts, self._runners, strict=True)):
+            start = time.perf_counter()
+            try:
+                results = run({name: tensors[name] for name in part.inputs})
+            except DataError as error:
+                raise DataError(f"at {part.name}, {error}") from None
+            seconds.append(time.perf_counter() - start)
+            for name, values in results.items():
+                # The hardware has no infinity: it stops at the largest number instead.
+                if (
+                    number in self._programs
+                    and self.index.precision == "fp16"
+                    and np.abs(values).max() >= _LARGEST_HALF
+                ):
+                    raise DataError(
+                        f"{name!r} overflows fp16 in {part.name}: it reaches {_LARGEST_HALF:g}, which stands for "
+                        "infinity. Rescale the model or its input, or use --int8."
+                    )
+            tensors.update(results)
+        return {name: tensors[name] for name in self.index.outputs}, seconds
+
+    def save(self, path: str) -> None:
+        members = {f"part-{number}": data for number, data in enumerate(self._files)}
+        with atomic_output(path) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, data in {
+                _INDEX: json.dumps({"version": _VERSION} | asdict(self.index)).encode(),
+                **members,
+            }.items():
+                archive.writestr(zipfile.ZipInfo(name), data)
+
+
+def load_engine(path: str) -> Engine:
+    data = read_bytes(path)
+    if not data.startswith(b"PK") or _INDEX.encode() not in data[:100]:
+        raise FileError(
+            f"{path} is not an engine that dlakit trtexec saved, and TensorRT's own cannot be read. "
+            "Build one from the model, with --onnx and --saveEngine."
+        )
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            stored = json.loads(archive.read(_INDEX))
+            if (version := stored.pop("version")) != _VERSION:
+                raise FileError(f"{path} has version {version}, and this dlakit reads {_VERSION}. Build it again.")
+            index = Index(**stored | {"parts": [Part(**part) for part in stored["parts"]]})
+            files = [archive.read(f"part-{number}") for number in range(len(index.parts))]
+    except (zipfile.BadZipFile, KeyError, TypeError, ValueError, EOFError, NotImplementedError, RuntimeError) as error:
+        raise FileError(f"{path} is truncated or damaged ({error}). Build it again.") from None
+    return Engine(index, files)
+
+
+def require_finite(role: str, name: str, values: Array) -> None:
+    if count := int(np.count_nonzero(~np.isfinite(values))):
+        raise DataError(
+            f"the {role} {name!r} is NaN or infinite in {count:,} of its {values.size:,} values. "
+            "Check the inputs; dlakit compare finds the layer at which a model goes wrong."
+        )

@@ -1,0 +1,149 @@
+"""Builds or loads an engine, runs it, and says PASSED only if that all went well."""
+
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dlakit.base.arrays import shape_text
+from dlakit.base.errors import Error, FileError, OptionError
+from dlakit.compat._trtexec import log, report
+from dlakit.compat._trtexec.engine import Engine, Index, Tensors, load_engine, require_finite
+from dlakit.compat._trtexec.flags import Flags, help_text
+from dlakit.compat._trtexec.inputs import make_inputs
+
+_READ = ("onnx", "deploy", "model", "calib", "loadEngine")
+_WRITTEN = ("saveEngine", "exportOutput", "exportProfile", "exportTimes", "exportLayerInfo")
+_BUILDING = (
+    "onnx", "deploy", "model", "output", "minShapes", "optShapes", "maxShapes", "maxBatch", "fp16", "int8", "best",
+    "calib", "layerDeviceTypes", "target", "tensorrt",
+)  # fmt: skip
+_CORES = 2
+
+
+def trtexec(arguments: Sequence[str]) -> None:
+    """Raises whatever made it fail, after printing FAILED."""
+    if not arguments or {"-h", "--help"} & {*arguments}:
+        print(help_text())
+        return
+    command = " ".join(f"TensorRT.trtexec # dlakit trtexec {shlex.join(arguments)}".splitlines())
+    print(f"&&&& RUNNING {command}", flush=True)
+    try:
+        _run(Flags(arguments))
+    except BaseException as error:
+        log.error(str(error) if isinstance(error, Error) else repr(error))
+        print(f"&&&& FAILED {command}", flush=True)
+        raise
+    print(f"&&&& PASSED {command}")
+
+
+@dataclass(frozen=True)
+class _Pace:
+    iterations: int
+    seconds: float
+    warm_up: float
+    sleep: float
+    idle: float
+
+
+def _run(flags: Flags) -> None:
+    for notice in flags.notices:
+        log.warn(f"notice: {notice}")
+    waits = (
+        flags.number(name, default) / 1000 for name, default in (("warmUp", 200), ("sleepTime", 0), ("idleTime", 0))
+    )
+    pace = _Pace(flags.count("iterations", 10), flags.number("duration", 3), *waits)
+    averaged, percentiles = flags.count("avgRuns", 10), flags.numbers("percentile", (), most=100)
+    if flags.count("useDLACore", -1, least=-1) >= _CORES:
+        raise OptionError(f"--useDLACore is {flags.text('useDLACore')}, and a Jetson has {_CORES} cores. Give 0 or 1.")
+    _check_destinations(flags)
+
+    engine = _engine(flags)
+    index = engine.index
+    report.print_placement(index)
+    if path := flags.text("saveEngine"):
+        engine.save(path)
+        log.info(f"Saved the engine to {path}. It is dlakit's own: TensorRT cannot load it.")
+    if "dumpLayerInfo" in flags:
+        log.info("\n".join(line for key, names in report.layer_info(index).items() for line in (f"{key}:", *names)))
+    report.export(flags.text("exportLayerInfo"), report.layer_info(index))
+    batch = _batch(flags, index)
+    report.print_estimates(index, engine.estimates(), batch)
+    if skipping := next((name for name in ("buildOnly", "skipInference", "buildDLAStandalone") if name in flags), None):
+        log.info(f"Skipped the inference, since --{skipping} is set: only the build was checked.")
+        return
+
+    outputs, trace = _measure(engine, make_inputs(flags, index.inputs, batch), pace)
+    report.print_times(index, trace, averaged, percentiles or ((99,) if report.is_old(index) else (90, 95, 99)))
+    if "dumpProfile" in flags:
+        report.print_profile(index, trace)
+    if "dumpOutput" in flags:
+        report.print_outputs(outputs)
+    if "exportOutput" in flags:
+        report.export(flags.text("exportOutput"), report.outputs(outputs))
+    report.export(flags.text("exportProfile"), [{"count": len(trace.marks)}, *report.profile(index, trace)])
+    report.export(flags.text("exportTimes"), report.times(trace))
+
+
+def _check_destinations(flags: Flags) -> None:
+    used = {Path(path).resolve() for path in map(flags.text, _READ) if path}
+    for name in _WRITTEN:
+        if text := flags.text(name):
+            path = Path(text).resolve()
+            if path in used or path.is_dir() or not path.parent.is_dir():
+                why = "the command also needs it for something else" if path in used else "it is no file in a folder"
+                raise FileError(f"--{name} cannot write {text}: {why}. Give another name.")
+            used.add(path)
+
+
+def _engine(flags: Flags) -> Engine:
+    if path := flags.text("loadEngine"):
+        for name in filter(flags.__contains__, _BUILDING):
+            log.warn(f"notice: --{name} has no effect: the engine is already built.")
+        engine = load_engine(path)
+        log.info(f"Loaded {path}: {engine.index.chip}, TensorRT {engine.index.tensorrt}, {engine.index.precision}")
+        return engine
+    from dlakit.compat._trtexec.build import build_engine
+
+    return build_engine(flags)
+
+
+def _batch(flags: Flags, index: Index) -> int:
+    shapes, (least, most) = flags.shapes("shapes"), index.batches
+    batch = next((shape[0] for shape in shapes.values()), flags.count("batch", index.batch))
+    fitting = {name: (batch, *row[1:]) for name, row in index.inputs.items()}
+    if not least <= batch <= most or any(fitting.get(name) != shape for name, shape in shapes.items()):
+        rows = ", ".join(f"{name} of N x {shape_text(tuple(row[1:]))}" for name, row in index.inputs.items())
+        raise OptionError(
+            f"the engine takes {rows}, for N from {least} to {most}. Give those shapes, or build it again."
+        )
+    return batch
+
+
+def _measure(engine: Engine, inputs: Tensors, pace: _Pace) -> tuple[Tensors, report.Trace]:
+    time.sleep(pace.sleep)
+    marks: list[list[float]] = []
+    parts, warm_ups, origin = [], 0, time.perf_counter()
+    while len(marks) < pace.iterations or marks[-1][-1] - marks[0][0] < pace.seconds:
+        times = [time.perf_counter()]
+        try:
+            copies = {name: values.copy() for name, values in inputs.items()}
+            times.append(time.perf_counter())
+            results, seconds = engine.run(copies)
+            times.append(time.perf_counter())
+            outputs = {name: values.copy() for name, values in results.items()}
+            times.append(time.perf_counter())
+            for name, values in outputs.items():
+                require_finite("output", name, values)
+        except Error as error:
+            raise type(error)(f"Inference {warm_ups + len(marks) + 1} failed: {error}") from None
+        if times[0] - origin < pace.warm_up:
+            warm_ups += 1
+        else:
+            marks.append(times)
+            parts.append(seconds)
+        time.sleep(pace.idle)
+    return outputs, report.Trace(1000 * (np.array(marks) - origin), 1000 * np.array(parts), warm_ups)

@@ -1,0 +1,163 @@
+"""trtexec's report lines and JSON files, as TensorRT 7 or 8 writes them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dlakit.base.arrays import Array, FloatArray
+from dlakit.base.files import write_bytes
+from dlakit.compat._trtexec import log
+from dlakit.compat._trtexec.engine import Index
+from dlakit.nvdla.timing import Estimate
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Milliseconds, with a row for each inference."""
+
+    marks: Array
+    """Since the first warm-up began: its start, and the ends of its input's copy, its work and its output's copy."""
+    parts: Array
+    warm_ups: int
+
+    @property
+    def phases(self) -> dict[str, Array]:
+        h2d, compute, d2h = np.diff(self.marks).T
+        return {"latency": h2d + compute + d2h, "enqueue": compute * 0, "h2d": h2d, "compute": compute, "d2h": d2h}
+
+    @property
+    def seconds(self) -> float:
+        return float(self.marks[-1, -1] - self.marks[0, 0]) / 1000
+
+
+def is_old(index: Index) -> bool:
+    return int(index.tensorrt.partition(".")[0]) < 8
+
+
+def print_placement(index: Index) -> None:
+    on_dla = [part for part in index.parts if part.on_dla]
+    on_gpu = [layer for part in index.parts if not part.on_dla for layer in part.layers]
+    if is_old(index):
+        lines = ["--------------- Layers running on DLA: "]
+        lines += ["".join(f"{{{','.join(name for name, _ in part.layers)}}}, " for part in on_dla)]
+        lines += ["--------------- Layers running on GPU: ", "".join(f"{name}, " for name, _ in on_gpu)]
+    else:
+        lines = ["---------- Layers Running on DLA ----------", *(f"[DlaLayer] {part.name}" for part in on_dla)]
+        lines += ["---------- Layers Running on GPU ----------"]
+        lines += [f"[GpuLayer] {kind.upper()}: {name}" for name, kind in on_gpu]
+    for line in lines:
+        log.info(f"[TRT] {line}")
+
+
+def print_estimates(index: Index, estimates: Mapping[int, Estimate], batch: int) -> None:
+    if not estimates:
+        return
+    log.info("=== Estimates, not measurements: the DLA subgraphs on nv_full, the open design nearest to Jetson's ===")
+    for number, estimate in estimates.items():
+        log.info(f"{index.parts[number].name}: {estimate.summary()}")
+    total = batch * sum(estimate.milliseconds for estimate in estimates.values())
+    log.info(f"Estimated DLA time: {total:.4g} ms for a batch of {batch}, without the GPU's layers and the transfers.")
+
+
+def print_times(index: Index, trace: Trace, averaged: int, percentiles: Sequence[float]) -> None:
+    phases, count, old = trace.phases, len(trace.marks), is_old(index)
+    log.info(
+        "=== Measured on this host, with the simulator for the DLA and the CPU for the GPU: not a Jetson's times ==="
+    )
+    log.info(f"Warmup completed {trace.warm_ups} queries over {trace.marks[0, 0]:.6g} ms")
+    log.info(f"Timing trace has {count} queries over {trace.seconds:.6g} s\nTrace averages of {averaged} runs:")
+    for start in range(0, count - averaged + 1, averaged):
+        compute, latency = (phases[name][start : start + averaged].mean() for name in ("compute", "latency"))
+        rest = f"end to end {latency:.6g} ms, enqueue 0 ms" if old else "enqueue 0 ms"
+        log.info(
+            f"Average on {averaged} runs - GPU latency: {compute:.6g} ms - Host latency: {latency:.6g} ms ({rest})"
+        )
+
+    def statistics(name: str) -> dict[str, float]:
+        times = phases[name]
+        return {"min": times.min(), "max": times.max(), "mean": times.mean(), "median": float(np.median(times))}
+
+    def percentile(name: str, share: float) -> float:
+        return float(np.percentile(phases[name], share, method="higher"))
+
+    def block(title: str, name: str) -> None:
+        def text(value: float, tail: str = "") -> str:
+            return f"{value:.6g} ms{tail}" + (f" (end to end {value:.6g} ms{tail})" if name == "latency" else "")
+
+        log.info("\n".join([title, *(f"{key}: {text(value)}" for key, value in statistics(name).items())]))
+        for share in percentiles:
+            log.info(f"percentile: {text(percentile(name, share), f' at {share:g}%')}")
+
+    computing = phases["compute"].sum() / 1000
+    if old:
+        block("Host Latency", "latency")
+        log.info(f"throughput: {count / trace.seconds:.6g} qps\nwalltime: {trace.seconds:.6g} s")
+        block("Enqueue Time", "enqueue")
+        block("GPU Compute", "compute")
+        log.info(f"total compute time: {computing:.6g} s")
+        return
+    log.info(f"\n=== Performance summary ===\nThroughput: {count / trace.seconds:.6g} qps")
+    titles = ("Latency", "Enqueue Time", "H2D Latency", "GPU Compute Time", "D2H Latency")
+    for title, name in zip(titles, phases, strict=True):
+        values = statistics(name) | {f"percentile({share:g}%)": percentile(name, share) for share in percentiles}
+        log.info(f"{title}: {', '.join(f'{key} = {value:.6g} ms' for key, value in values.items())}")
+    log.info(f"Total Host Walltime: {trace.seconds:.6g} s\nTotal GPU Compute Time: {computing:.6g} s")
+
+
+def profile(index: Index, trace: Trace) -> list[dict[str, str | float]]:
+    return [
+        {
+            "name": part.name,
+            "timeMs": float(times.sum()),
+            "averageMs": float(times.mean()),
+            "medianMs": float(np.median(times)),
+            "percentage": float(100 * times.sum() / trace.parts.sum()),
+        }
+        for part, times in zip(index.parts, trace.parts.T, strict=True)
+    ]
+
+
+def print_profile(index: Index, trace: Trace) -> None:
+    log.info(f"=== Profile ({len(trace.parts)} iterations, measured on this host) ===")
+    log.info("   Time (ms)   Avg. Time (ms)   Median Time (ms)   Time %   Layer")
+    for row in profile(index, trace):
+        log.info("{timeMs:12.2f}{averageMs:17.4f}{medianMs:19.4f}{percentage:9.1f}   {name}".format_map(row))
+
+
+def times(trace: Trace) -> list[dict[str, float]]:
+    rows = []
+    for start, copied, computed, end in trace.marks.tolist():
+        spans = {"Enq": (start, start), "H2d": (start, copied), "Compute": (copied, computed), "D2h": (computed, end)}
+        row = {
+            f"{edge}{name}Ms": at
+            for name, span in spans.items()
+            for edge, at in zip(("start", "end"), span, strict=True)
+        }
+        durations = {"h2dMs": copied - start, "computeMs": computed - copied, "d2hMs": end - computed}
+        rows.append(row | durations | {"latencyMs": end - start})
+    return rows
+
+
+def outputs(tensors: Mapping[str, FloatArray]) -> list[dict[str, object]]:
+    return [
+        {"name": name, "dimensions": "x".join(map(str, values.shape)), "values": values.ravel().tolist()}
+        for name, values in tensors.items()
+    ]
+
+
+def print_outputs(tensors: Mapping[str, FloatArray]) -> None:
+    log.info("Output Tensors:")
+    for name, values in tensors.items():
+        log.info(f"{name}: ({'x'.join(map(str, values.shape))})")
+        log.info(" ".join(f"{value:.6g}" for value in values.ravel().tolist()))
+
+
+def layer_info(index: Index) -> dict[str, list[str]]:
+    return {"Layers": [part.name for part in index.parts], "Bindings": [*index.inputs, *index.outputs]}
+
+
+def export(path: str | None, document: object) -> None:
+    if path:
+        write_bytes(path, json.dumps(document).encode() + b"\n")

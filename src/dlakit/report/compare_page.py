@@ -1,0 +1,91 @@
+"""The HTML page of `dlakit compare`."""
+
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element
+
+from dlakit.graph.core import Graph
+from dlakit.report.input_faults import InputFault
+from dlakit.report.lanes import graph_cells
+from dlakit.report.layers import DIVERGENT, Divergence, LayerResult, is_final_softmax
+from dlakit.report.page import Bar, decimal_step, figures, legend, page, plot, table, tag
+
+_FIGURES = {"own_error": "own error", "accumulated_error": "accumulated", "saturation": "saturated"}
+_TITLES = {
+    "own_error": "Own error: what each layer adds",
+    "accumulated_error": "Accumulated error, against the float model",
+    "saturation": "Values that saturate",
+}
+
+
+def compare_page(
+    title: str,
+    graph: Graph,
+    layers: Sequence[LayerResult],
+    notes: Sequence[str],
+    divergence: Divergence | None,
+    faults: Sequence[InputFault],
+) -> bytes:
+    """`notes` has a remark, or none, for each of the layers."""
+    styles = [_css(graph, layer) for layer in layers]
+    measured = [(row, layer) for row, layer in enumerate(layers) if layer.own_error is not None]
+    if divergence:
+        verdict = tag("p", tag("b", "First divergence: "), divergence.message, css="warning")
+    else:
+        verdict = tag("p", f"No layer diverges: none has an own error above {DIVERGENT:.0%}.", css="fine")
+    plots = [
+        plot(caption, [Bar(row, x.name, getattr(x, key), styles[row]) for row, x in measured], _percent, decimal_step)
+        for key, caption in _TITLES.items()
+        if any(getattr(layer, key) for _, layer in measured)
+    ]
+    return page(
+        title,
+        "dlakit compare: the float model against the simulated accelerator. Errors are relative L2.",
+        _figures(graph, [layer for _, layer in measured]),
+        *(tag("p", tag("b", "Input: "), fault.message, css="warning") for fault in faults),
+        verdict,
+        tag("div", *plots, css="plots"),
+        tag("h2", "Graph and layers"),
+        legend([("good", "measured"), ("bad", f"own error above {DIVERGENT:.0%}"), ("idle", "not stored")]),
+        _table(graph, layers, notes, styles),
+    )
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.4g}%"
+
+
+def _css(graph: Graph, layer: LayerResult) -> str:
+    if layer.own_error is None:
+        return "idle"
+    return "bad" if layer.own_error > DIVERGENT and not is_final_softmax(graph, layer.tensor) else "good"
+
+
+def _figures(graph: Graph, measured: Sequence[LayerResult]) -> Element:
+    shown = [
+        (f"{x.accumulated_error:.2%}", f"error at the output {x.tensor}") for x in measured if x.tensor in graph.outputs
+    ]
+    rounded = [layer for layer in measured if not is_final_softmax(graph, layer.tensor)] or measured
+    worst = max(rounded, key=lambda layer: layer.own_error or 0)
+    shown += [
+        (f"{worst.own_error:.2%}", f"largest own error, at {worst.name}"),
+        (str(len(measured)), "tensors measured"),
+    ]
+    return figures(shown)
+
+
+def _table(graph: Graph, layers: Sequence[LayerResult], notes: Sequence[str], styles: Sequence[str]) -> Element:
+    row_of = {layer.tensor: row for row, layer in enumerate(layers)}
+
+    def sources(tensor: str) -> set[int]:
+        names = graph.producers[tensor].inputs if tensor in graph.producers else ()
+        return {row for name in names for row in ([row_of[name]] if name in row_of else sources(name))}
+
+    inputs = [sorted(source for source in sources(x.tensor) if source < row) for row, x in enumerate(layers)]
+    rows = []
+    for row, (layer, drawing) in enumerate(zip(layers, graph_cells(inputs), strict=True)):
+        values = (getattr(layer, key) for key in _FIGURES)
+        cells = [tag("td", layer.name, css="name"), tag("td", layer.op)]
+        cells += [tag("td", "" if value is None else f"{value:.2%}", css="number") for value in values]
+        note = tag("td", notes[row].removeprefix("<- "), css="reason quiet" if styles[row] == "idle" else "reason")
+        rows.append(tag("tr", drawing, *cells, note, id=f"layer-{row}", css=styles[row]))
+    return table(("", "layer", "op", *_FIGURES.values(), ""), rows, _FIGURES.values())
