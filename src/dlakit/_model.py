@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dlakit.base.arrays import Array, FloatArray, Shape, shape_text
-from dlakit.base.errors import DataError, ModelError, UnsupportedError
+from dlakit.base.errors import DataError, ModelError
 from dlakit.base.files import PathLike
+from dlakit.devices import Device, open_device
 from dlakit.executor import Executor
 from dlakit.frontends.inputs import AsWritten, InputShapes
 from dlakit.frontends.load import SourceFormat, load
@@ -42,6 +42,8 @@ class Model:
         self._store = store
         self._path = Path(path)
         self._format = source_format
+        self._channel_order = "bgr" if source_format == "caffe" else "rgb"
+        self._executors: dict[Device, Executor] = {}
         self.inputs = tuple(ModelTensor(name, graph.shapes[name]) for name in graph.inputs)
         self.outputs = tuple(ModelTensor(name, graph.shapes[name]) for name in graph.outputs)
 
@@ -53,10 +55,14 @@ class Model:
         return f"<Model {self._path.name}: {inputs} -> {outputs}>"
 
     def run(self, batch: ArrayLike | Mapping[str, ArrayLike], *, device: str = "cpu") -> dict[str, FloatArray]:
-        """The outputs by name, for any number of preprocessed rows. Several inputs are given in a dict, by name."""
-        if device != "cpu":
-            raise UnsupportedError(f"a model cannot run on the device {device!r}. Use device='cpu'.")
-        return self._executor.run(self._batches(batch))
+        """The outputs by name, for any number of preprocessed rows. Several inputs are given in a dict, by name.
+
+        `device` is `cpu`, `cuda[:N]`, `opencl[:N]` or `gpu[:N]`. The weights stay on it for later runs.
+        """
+        place = open_device(device)
+        if place not in self._executors:
+            self._executors[place] = Executor(self._graph, self._weights(), place)
+        return self._executors[place].run(self._batches(batch))
 
     def _weights(self) -> Store:
         if self._store is None:
@@ -65,10 +71,6 @@ class Model:
                 "Give the caffemodel with --weights, or as weights= to load_model."
             )
         return self._store
-
-    @cached_property
-    def _executor(self) -> Executor:
-        return Executor(self._graph, self._weights())
 
     def _batches(self, batch: ArrayLike | Mapping[str, ArrayLike]) -> dict[str, Array]:
         names = self._graph.inputs

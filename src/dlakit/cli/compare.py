@@ -16,7 +16,7 @@ from dlakit.base.progress import track
 from dlakit.cli import options
 from dlakit.cli.options import PreprocessingFlags, text_option, with_preprocessing_flags
 from dlakit.cli.output import check_destination, print_json, print_table
-from dlakit.cli.programs import Feed, default_channel_order, is_buffer, open_model, open_program, read_buffers
+from dlakit.cli.programs import Feed, is_buffer, open_model, open_program, read_buffers
 from dlakit.data.pictures import channel_axis
 from dlakit.data.preprocessing import describe
 from dlakit.data.stored import split_key, write_npz
@@ -85,7 +85,7 @@ def command(
         or against_calibration(tensor, given[tensor.name])
     ]
     if flags.channel_order is None:
-        _notice_unusual_order(compiled, default_channel_order(source))
+        _notice_unusual_order(compiled, source._channel_order)
     if output:
         write_npz(output, {name: np.concatenate(parts) for name, parts in comparison.dumps.items()})
     layers = layer_results(graph, comparison.measurements)

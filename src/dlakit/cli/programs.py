@@ -97,10 +97,6 @@ def open_model(path: Path, weights: Path | None, input_shapes: Sequence[str] | N
     return load_model(path, weights=weights, input_shapes=parse_input_shapes(input_shapes))
 
 
-def default_channel_order(model: "Model") -> str:
-    return "bgr" if model._format == "caffe" else "rgb"
-
-
 def open_network(
     path: Path,
     weights: Path | None,
@@ -121,7 +117,7 @@ def open_network(
         if value is not None:
             notice(f"{path} is a float model, so {flag} has no effect. Use dlakit compile to make a program of it.")
     network = FloatNetwork(model)
-    preprocessing = with_default_order(flags.over(None), default_channel_order(model))
+    preprocessing = with_default_order(flags.over(None), model._channel_order)
     return network, Feed(network.input_shapes, preprocessing, flags_given=flags != PreprocessingFlags())
 
 
