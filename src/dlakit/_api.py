@@ -35,23 +35,26 @@ def compile(
     int8 needs `calibration` (a float batch, a dict of them, uint8 pictures, or the path of a data set) or a
     `calibration_table`, unless the model has its own scales. `preprocessing` is applied to pictures, and is stored.
     """
+    from dlakit.backend.spot_check import spot_check
     from dlakit.nvdla.compiler import binding, image_input, lowering, planning, scales
 
     if not isinstance(model, Model):
         raise OptionError(f"the model is a {type(model).__name__}. Pass what dlakit.load_model returns.")
     machine = Target(resolve_target(target), precision, input_format, sram_size)
     graph, store = model._graph, model._weights()
-    preprocessing = with_default_order(preprocessing, "bgr" if model._format == "caffe" else "rgb")
-    brightest = image_input.pixel_ranges(graph, preprocessing)
+    preprocessing = with_default_order(preprocessing, model._channel_order)
+    pixel_ranges = image_input.pixel_ranges(graph, preprocessing)
     source = _calibration_source(model, calibration, calibration_table, preprocessing)
 
     placement = lowering.place(graph, machine)
     if not allow_fallback:
         placement.require_whole(graph, machine.config.name)
     plan = planning.plan(graph, machine, placement)
-    chosen = scales.choose_scales(plan, store, source, brightest)
+    chosen = scales.choose_scales(plan, store, source, pixel_ranges)
     program = runtime.load(binding.bind(plan, store, chosen, preprocessing))
 
+    if isinstance(source, DataSet):
+        spot_check(graph, store, program, source)
     image_input.give_notices(plan, program.inputs, preprocessing)
     if save_calibration_table is not None:
         write_table(save_calibration_table, graph, scales.source_ranges(plan, store, chosen, source))

@@ -15,6 +15,7 @@ from dlakit.quantize.tables import Range
 
 UNKNOWN = Range(-math.inf, math.inf)
 _KEEP_VALUES = (ops.Identity, ops.Slice, ops.Gather, ops.Reshape, ops.Transpose, ops.Upsample, ops.Pad, ops.Pool)
+_RECTIFIERS = (ops.Relu, ops.PRelu, ops.Clip)
 _CURVE_SAMPLES = 1021
 # A partial sum can pass the final one, which is all that a table tells of it.
 _PARTIAL_SUM_MARGIN = 2.0
@@ -39,8 +40,8 @@ def derive_ranges(
 ) -> dict[str, Range]:
     """A range for every tensor: the given one, narrowed to what its inputs allow. It is infinite where none follows.
 
-    `averages` stay within the range of the tensor that each names. Tensors that are not `named` are a compiler's own, which no table
-    lists, so they are judged by the result that they lead to.
+    `averages` stay within the range of the tensor that each names. Tensors that are not `named` are a compiler's own,
+    which no table lists, so they are judged by the result that they lead to.
     """
     ranges = _forward(graph, store, given, averages)
     guesses: dict[str, Range] = {}
@@ -54,9 +55,28 @@ def derive_ranges(
                 guesses[node.output] = Range(-reach, reach) if summed else values
             summed = summed or not isinstance(node.op, (*_KEEP_VALUES, ops.Concat))
             for name in node.inputs:
-                if name not in named or isinstance(node.op, ops.Relu | ops.Clip | ops.FakeQuantize):
+                if name not in named or isinstance(node.op, (*_RECTIFIERS, ops.FakeQuantize)):
                     hints.setdefault(name, (values, summed))
     return _forward(graph, store, {**given, **guesses}, averages) if guesses else ranges
+
+
+def unknown_causes(
+    graph: Graph,
+    ranges: Mapping[str, Range],
+    wanted: Collection[str],
+    *,
+    averages: Collection[str],
+    named: Collection[str],
+) -> list[str]:
+    """The named tensors whose ranges would give those of `wanted`, without any that follow from the others."""
+    causes = {name: {name} for name in graph.inputs if not is_known(ranges[name])}
+    for node in graph.nodes:
+        if not is_known(ranges[node.output]):
+            follows = node.output in averages or isinstance(node.op, (*_KEEP_VALUES, *_RECTIFIERS, ops.Concat, Curve))
+            inherited = set[str]().union(*(causes.get(name, ()) for name in node.inputs if follows))
+            causes[node.output] = inherited or ({node.output} if node.output in named else set())
+    found = set[str]().union(*(causes[name] for name in wanted))
+    return [name for name in causes if name in found]
 
 
 def _forward(graph: Graph, store: Store, given: Mapping[str, Range], averages: Mapping[str, str]) -> dict[str, Range]:

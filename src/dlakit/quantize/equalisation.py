@@ -39,4 +39,4 @@ class ChannelPeaks:
         margins = np.max(peak / np.maximum(second, floors), axis=1, keepdims=True, initial=1)
         options = np.minimum(margins * np.maximum(peak, floors), 1)
         best = options[np.log(options).sum(axis=1).argmin()]
-        return None if best.min() == 1 else np.asarray(best, np.float32)
+        return None if np.allclose(best, 1) else np.asarray(best, np.float32)

@@ -48,7 +48,9 @@ def give_notices(plan: Plan, inputs: Sequence[Tensor], preprocessing: Preprocess
         suits = centred and np.allclose(gain / tensor.scale, 127 / 255, rtol=_TOLERANCE)
     else:
         theirs = "(pixel - mean) / normalize in BGR order, with one normalize for all channels"
-        suits = np.ptp(gain) == 0 and np.ndim(preprocessing.mean) < 2
+        grey_pixels = tensor.shape[axis] == 1 and plan.lowered.images
+        theirs += ", and no grey pixels in image mode" if grey_pixels else ""
+        suits = np.ptp(gain) == 0 and np.ndim(preprocessing.mean) < 2 and not grey_pixels
     if not (suits and in_order):
         notice(
             f"NVIDIA's image conversion does not suit the input {tensor.name!r}. Its sample runtime stores {theirs}, "

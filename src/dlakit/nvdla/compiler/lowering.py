@@ -190,13 +190,20 @@ class _Lowering:
 
     def _materialise(self, view: View, shape: Shape, tensor: str) -> str:
         if (view, shape) not in self._materialised:
-            producer = self.graph.producers.get(tensor)
             try:
                 self._materialised[view, shape] = materialise(self.cubes, view, shape)
             except Refusal as refusal:
-                at_fault = tensor if producer and isinstance(producer.op, Step) else None
-                raise Refusal(refusal.reason, at_fault) from None
+                raise Refusal(refusal.reason, self._rearranged_by(tensor)) from None
         return self._materialised[view, shape]
+
+    def _rearranged_by(self, tensor: str) -> str | None:
+        """The reshape or transpose that gave the tensor its order, looking back past nodes that keep the order."""
+        while (node := self.graph.producers.get(tensor)) and not isinstance(node.op, Step):
+            source = self.views.get(node.inputs[0])
+            if not (source and source.steps and source.steps == self.views[tensor].steps):
+                return None
+            tensor = node.inputs[0]
+        return tensor if node else None
 
     def _axis(self, tensor: str, axis: int) -> int:
         """The axis of the cube that holds an axis of the tensor."""
@@ -266,14 +273,23 @@ class _Lowering:
                 x = pooling.reduce_axes(cubes, self._cube(source), op.kind, [self._axis(source, a) for a in op.axes])
                 return materialise(cubes, View(x), cube_shape(shape))
             case ops.Softmax():
-                last = node.output in self.graph.outputs and not self.graph.consumers[node.output]
-                limits.SOFTMAX.require(last, "other layers read its result")
+                limits.SOFTMAX.require(self._is_last(node.output), "other layers read its result")
                 found = f"it works along axis {op.axis} of {shape_text(shape)}"
                 limits.SOFTMAX.require(shape[op.axis] == math.prod(shape), found)
                 return cubes.emit(
                     ops.Softmax(), self._materialise(self.views[source], (1, shape[op.axis], 1, 1), source)
                 )
         return self._move(node)
+
+    def _is_last(self, tensor: str) -> bool:
+        """Whether nothing but changes of shape follows."""
+        readers = self.graph.consumers[tensor]
+        return all(
+            isinstance(node.op, Step | ops.Identity)
+            and node.output not in self.host_nodes
+            and self._is_last(node.output)
+            for node in readers
+        )
 
     def _move(self, node: Node) -> str:
         cubes, source = self.cubes, node.inputs[0]

@@ -14,7 +14,7 @@ from dlakit.nvdla.compiler.passes import SdpPass, UnitPass, reads
 from dlakit.nvdla.compiler.planning import Plan
 from dlakit.nvdla.compiler.views import inverse_steps
 from dlakit.quantize.calibration import Measurements, measure, sample_for
-from dlakit.quantize.derivation import derive_ranges, grid_range, is_known
+from dlakit.quantize.derivation import derive_ranges, grid_range, is_known, unknown_causes
 from dlakit.quantize.encoding import Encoding
 from dlakit.quantize.rounding import WindowStatistics
 from dlakit.quantize.tables import Range, Table, match_table
@@ -190,16 +190,13 @@ def _require_ranges(plan: Plan, ranges: Mapping[str, Range], source: DataSet | T
             "int8 needs the range of each layer's values, and no calibration was given. Pass --calibrate with a few "
             "dozen typical inputs, or --calibration-table with NVIDIA's or TensorRT's table."
         )
-    # Name the layers whose entries would do, and not all those that follow from them.
-    for node in reversed(lowered.graph.nodes):
-        if node.output in missing and isinstance(node.op, ops.Relu | ops.Clip | ops.Concat | ops.Pool | ops.Slice):
-            missing.remove(node.output)
-            missing.update(name for name in node.inputs if not is_known(ranges[name]))
+    named = {view.cube: name for name, view in reversed(list(lowered.views.items()))}
+    causes = unknown_causes(lowered.graph, ranges, missing, averages=lowered.averages, named=named)
     producers = lowered.source.producers
-    tensors = {view.cube: name for name, view in reversed(list(lowered.views.items())) if view.cube in missing}
-    names = [str(producers[name].layer) if name in producers else f"the input {name}" for name in tensors.values()]
+    tensors = [named[cube] for cube in causes]
+    names = [str(producers[name].layer) if name in producers else f"the input {name}" for name in tensors]
     raise CalibrationError(
-        f"{source.source} has no entry for {', '.join(reversed(names))}, and int8 needs a scale there. "
+        f"{source.source} has no entry for {', '.join(names)}, and int8 needs a scale there. "
         "Add one to the table, check that the table is this model's, or pass --calibrate with data instead."
     )
 

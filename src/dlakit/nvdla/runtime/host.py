@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
 from dlakit.base.arrays import Array
-from dlakit.base.errors import Error
+from dlakit.base.errors import DataError, Error
 from dlakit.nvdla.hardware.configs import Config
 from dlakit.nvdla.loadable.container import DamagedError
 from dlakit.nvdla.loadable.reader import OnnxTask
@@ -33,4 +35,9 @@ class HostStage:
         }
         results = self._executor.run(inputs)
         for name, tensor in zip(graph.outputs, self.operands.outputs, strict=True):
+            if tensor.dtype != "float32" and np.isnan(results[name]).any():
+                raise DataError(
+                    f"{graph.producers[name].layer} gives NaN on the host, and the accelerator cannot take that. "
+                    "Its input may have been rounded to zero; dlakit compare shows the layers before it."
+                )
             tensor.write(config, regions[tensor.region], tensor.quantized(results[name]))
