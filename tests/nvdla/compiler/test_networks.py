@@ -1,0 +1,135 @@
+"""Whole networks: their accuracy against float, and each layer's own error."""
+
+import numpy as np
+import pytest
+
+import dlakit
+from support.commands import dlakit as command
+from support.networks import seeded_caffemodel
+
+IMAGENET = [
+    "--pixel-scale",
+    "1/255",
+    "--mean",
+    "0.485,0.456,0.406",
+    "--std",
+    "0.229,0.224,0.225",
+    "--short-side",
+    "256",
+]
+
+
+def caffe_files(folder):
+    return [folder / "net.prototxt", "--weights", folder / "net.caffemodel"]
+
+
+def test_lenet_reads_a_seven_and_keeps_its_accuracy(data, tmp_path):
+    model, mnist, program = (
+        caffe_files(data / "caffe/trained/lenet_arm"),
+        data / "images/mnist",
+        tmp_path / "lenet.nvdla",
+    )
+    scale = ["--pixel-scale", "1/255"]
+    calibration = ["--calibrate", mnist / "train-images-idx3-ubyte.gz"]
+    compiled = command("compile", *model, "--target", "nv_small", *scale, *calibration, "-o", program)
+    assert (compiled.status, compiled.err) == (0, "")
+    assert (
+        command("run", program, data / "nvdla/inputs/digits_inverted/seven.pgm", "--json").json[0]["top"][0]["class"]
+        == 7
+    )
+    test_set = [mnist / "t10k-images-idx3-ubyte.gz", "--labels", mnist / "t10k-labels-idx1-ubyte.gz", "--json"]
+    baseline, found = command("eval", *model, *test_set, *scale).json, command("eval", program, *test_set).json
+    assert found["count"] == 10_000
+    assert baseline["top1"] > 0.98
+    assert abs(found["top1"] - baseline["top1"]) <= 0.002
+
+
+@pytest.mark.parametrize("source", ["pictures", "calib.json", "tensorrt_cache.txt"])
+def test_cifar_resnet_keeps_its_accuracy(data, tmp_path, source):
+    folder, pictures, program = (
+        data / "caffe/trained/resnet18_cifar10",
+        data / "images/cifar10_1000.npz",
+        tmp_path / "p",
+    )
+    scales = ["--calibrate", pictures] if source == "pictures" else ["--calibration-table", folder / source]
+    assert command(
+        "compile", *caffe_files(folder), "--target", "nv_small", "--mean", "128", *scales, "-o", program
+    ).text
+    baseline = command("eval", *caffe_files(folder), pictures, "--mean", "128", "--json").json["top1"]
+    assert baseline > 0.6
+    assert abs(command("eval", program, pictures, "--json").json["top1"] - baseline) <= 0.01
+
+
+@pytest.mark.parametrize(("name", "most_lost"), [("resnet18", 3), ("resnet50", 8)])
+def test_imagenet_resnets_keep_their_accuracy(data, tmp_path, full_size_model, name, most_lost):
+    """Of 500 photographs: 0.6 and 1.6 points."""
+    photographs, model, program = data / "images/imagenet", full_size_model(name), tmp_path / "resnet.nvdla"
+    calibration = ["--calibrate", photographs / "calibration"]
+    assert command("compile", model, "--target", "nv_small", *IMAGENET, *calibration, "-o", program).text
+    labels = dict(line.split() for line in (photographs / "test_labels.txt").read_text().splitlines())
+    files, wanted = [photographs / "test" / file for file in labels], np.array(list(labels.values()), int)
+    baseline, found = (
+        np.array([row["top"][0]["class"] for row in command("run", *network, *files, "--json").json])
+        for network in ([model, *IMAGENET], [program])
+    )
+    assert (found == baseline).mean() >= 0.9
+    assert (baseline == wanted).sum() - (found == wanted).sum() <= most_lost
+
+
+def worst_own_error(prototxt, weights, scratch, *, shape=None, fallback=False):
+    """On a row that calibration did not see. NVIDIA's int8 softmax is left out: it truncates to steps of 1/127."""
+    model = dlakit.load_model(prototxt, weights=weights, input_shapes=shape and {"data": shape})
+    rows = np.random.default_rng(1).standard_normal((5, *model.inputs[0].shape[1:]), np.float32)
+    dlakit.compile(model, target="nv_small", calibration=rows[1:], allow_fallback=fallback).save(scratch / "net.nvdla")
+    np.save(scratch / "row.npy", rows[:1])
+    resized = ["--input-shape", "data:" + "x".join(map(str, shape))] if shape else []
+    report = command(
+        "compare", prototxt, scratch / "net.nvdla", scratch / "row.npy", "--weights", weights, *resized, "--json"
+    )
+    measured = [
+        layer for layer in report.json["layers"] if layer["own_error"] is not None and layer["op"].lower() != "softmax"
+    ]
+    assert len(measured) > 3
+    return max(layer["own_error"] for layer in measured)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "alexnet_deploy",
+        "caffenet_deploy",
+        "cifar10_full",
+        "googlenet_deploy",
+        "mobilenet_v1_deploy",
+        "mobilenet_v2_deploy",
+        "resnet50_deploy",
+        "squeezenet_v1.0_deploy",
+        "squeezenet_v1.1_deploy",
+        "vgg16_v1_deploy",
+        "fcn8s_deploy",
+    ],
+)
+def test_a_well_known_network_compiles_whole_and_every_layer_is_close(data, tmp_path, name):
+    prototxt = data / f"caffe/prototxt/{name}.prototxt"
+    # FCN takes any size. This one still needs tiles in width, and its fc6 split.
+    shape = (1, 3, 40, 420) if name == "fcn8s_deploy" else None
+    weights = seeded_caffemodel(prototxt, tmp_path / "net.caffemodel", input_shapes=shape and {"data": shape})
+    error = worst_own_error(prototxt, weights, tmp_path, shape=shape)
+    weights.unlink()
+    assert error <= 0.05
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_mtcnn(data, tmp_path, stage):
+    prototxt, weights = (
+        data / f"caffe/prototxt/mtcnn_det{stage}.prototxt",
+        data / f"caffe/trained/mtcnn/mtcnn_det{stage}.caffemodel",
+    )
+    assert worst_own_error(prototxt, weights, tmp_path) <= 0.05
+
+
+def test_mtcnn_on_a_whole_picture_falls_back_for_its_spatial_softmax_alone(data, tmp_path):
+    prototxt, weights = data / "caffe/prototxt/mtcnn_det1.prototxt", data / "caffe/trained/mtcnn/mtcnn_det1.caffemodel"
+    with pytest.raises(dlakit.Error, match=r"^prob1 \(Softmax\) does not fit nv_small: .*\nPass .* this layer"):
+        worst_own_error(prototxt, weights, tmp_path, shape=(1, 3, 60, 80))
+    assert worst_own_error(prototxt, weights, tmp_path, shape=(1, 3, 60, 80), fallback=True) <= 0.05
