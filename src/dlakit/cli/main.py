@@ -8,7 +8,7 @@ import typer
 
 from dlakit.base.failures import run_command
 
-COMMANDS = ("demo", "compile", "run", "eval", "compare", "check", "inspect", "trace", "trtexec", "devices")
+COMMANDS = ("demo", "compile", "run", "eval", "compare", "check", "inspect", "export", "trace", "trtexec", "devices")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -27,6 +27,7 @@ from dlakit.nvdla.loadable.descriptors import (
     Conv,
     Cube,
     Dependencies,
+    Engine,
     Lut,
     Memory,
     Network,
@@ -141,6 +142,14 @@ def cubes(operation: Operation) -> Iterator[tuple[str, Cube]]:
         for name, stage in (("bs_data", operation.bs), ("bn_data", operation.bn), ("ew_data", operation.ew)):
             if stage.enable and stage.uses != Uses.NONE and stage.per != Per.LAYER:
                 yield name, getattr(operation, name)
+
+
+def chain_as_task(chain: Sequence[Operation]) -> AcceleratorTask:
+    engines = [operation.ENGINE for operation in chain]
+    graph = tuple(Dependencies(index=index, engine=engine, waits_for=0) for index, engine in enumerate(engines))
+    return AcceleratorTask(
+        tuple(chain), graph, tuple(engines.index(each) if each in engines else -1 for each in Engine)
+    )
 
 
 def is_fused(operation: object) -> bool:

@@ -20,7 +20,7 @@ class Machine:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         memory = plan.memory.clone()
-        self._regions = {
+        self.regions = {
             region: memory.view(place.address, place.size, place.spaces[0])
             for region, place in plan.placed.items()
             if place.size
@@ -45,7 +45,7 @@ class Machine:
         self._start(buffers)
         self._whole(threads)
         loadable = self._plan.loadable
-        outputs = [self._regions[out.region][: loadable.regions[out.region].size].tobytes() for out in loadable.outputs]
+        outputs = [self.regions[out.region][: loadable.regions[out.region].size].tobytes() for out in loadable.outputs]
         return Execution(outputs, np.concatenate(self._logits) if self._logits else None)
 
     def run_by_stage(self, buffers: list[bytes]) -> Iterator[int]:
@@ -58,7 +58,7 @@ class Machine:
             yield number
 
     def read(self, tensor: StoredTensor) -> Array:
-        return tensor.read(self._plan.config, self._regions[tensor.region])
+        return tensor.read(self._plan.config, self.regions[tensor.region])
 
     def _start(self, buffers: list[bytes]) -> None:
         # Nothing of an earlier run may show, even in a program that reads memory before it writes it.
@@ -66,12 +66,12 @@ class Machine:
             data.fill(0)
             fill(data, allocation)
         for binding, buffer in zip(self._plan.loadable.inputs, buffers, strict=True):
-            self._regions[binding.region][: len(buffer)] = np.frombuffer(buffer, np.uint8)
+            self.regions[binding.region][: len(buffer)] = np.frombuffer(buffer, np.uint8)
         self._logits.clear()
 
     def _bind(self, stage: CpuOperation | HostStage) -> Step:
         if isinstance(stage, HostStage):
-            return lambda _: stage.run(self._regions)
+            return lambda _: stage.run(self.regions)
         src, dst = self._cpu_bytes(stage, stage.src), self._cpu_bytes(stage, stage.dst)
         if stage.kind == "power":
             return lambda _: cpu.power(stage, src, dst)
@@ -88,4 +88,4 @@ class Machine:
 
     def _cpu_bytes(self, operation: CpuOperation, buffer: CpuBuffer) -> Array:
         entry = self._plan.loadable.addresses[buffer.address]
-        return self._regions[entry.memory][entry.offset + buffer.offset :][: cpu.extent(operation, buffer)]
+        return self.regions[entry.memory][entry.offset + buffer.offset :][: cpu.extent(operation, buffer)]

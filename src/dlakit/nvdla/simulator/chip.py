@@ -22,7 +22,7 @@ from dlakit.nvdla.simulator.units import Settings, Unit, word_index
 POLL_LIMIT = 100_000
 
 _BDMA_SLOTS = 20
-_INTERRUPTS = {
+INTERRUPTS = {
     "CDMA": ("CDMA_DAT", "CDMA_WT"),
     "CACC": ("CACC",),
     "SDP": ("SDP",),
@@ -246,7 +246,7 @@ class Chip:
             if units != [self._units["SDP_RDMA"]]:
                 self._run({unit.name: unit.settings() for unit in units})
             for done in units:
-                for source in _INTERRUPTS.get(done.name, ()):
+                for source in INTERRUPTS.get(done.name, ()):
                     self._status |= self._map.interrupt_bit(source, done.consumer)
                 done.finish()
             self._unseen += units

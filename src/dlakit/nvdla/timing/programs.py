@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dlakit.backend.memory import Memory
 from dlakit.nvdla.driver.scheduler import Driver
 from dlakit.nvdla.hardware.configs import Config
-from dlakit.nvdla.loadable.descriptors import Bdma, Dependencies, Engine, Operation
-from dlakit.nvdla.loadable.reader import AcceleratorTask, Loadable
+from dlakit.nvdla.loadable.descriptors import Bdma, Operation
+from dlakit.nvdla.loadable.reader import AcceleratorTask, Loadable, chain_as_task
 from dlakit.nvdla.simulator.bus import ChipBus
 from dlakit.nvdla.simulator.layers import Layer
 from dlakit.nvdla.timing.estimates import Estimate, LayerEstimate, combine
@@ -25,21 +25,13 @@ def estimate_layers(config: Config, layers: Iterable[Layer], system: System = _D
 
 def estimate_chains(config: Config, chains: Iterable[Sequence[Operation]], system: System = _DEFAULT) -> Estimate:
     """One task, with one estimate for each chain. Addresses, weights and scales have no bearing on it."""
-    return Estimate(config, system, _estimate_task(config, map(_as_task, chains), system))
+    return Estimate(config, system, _estimate_task(config, map(chain_as_task, chains), system))
 
 
 def estimate_loadable(loadable: Loadable, config: Config, system: System = _DEFAULT) -> Estimate:
     """One estimate for each fused chain, in the file's order. The loadable must have passed the simulator's rules."""
     tasks = (task for task in loadable.tasks if isinstance(task, AcceleratorTask))
     return Estimate(config, system, tuple(layer for task in tasks for layer in _estimate_task(config, [task], system)))
-
-
-def _as_task(chain: Sequence[Operation]) -> AcceleratorTask:
-    engines = [operation.ENGINE for operation in chain]
-    graph = tuple(Dependencies(index=index, engine=engine, waits_for=0) for index, engine in enumerate(engines))
-    return AcceleratorTask(
-        tuple(chain), graph, tuple(engines.index(each) if each in engines else -1 for each in Engine)
-    )
 
 
 def _estimate_task(config: Config, parts: Iterable[AcceleratorTask], system: System) -> tuple[LayerEstimate, ...]:

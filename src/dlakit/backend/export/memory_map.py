@@ -1,0 +1,123 @@
+"""Where an exported program lies in a board's address space."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dlakit.base.arrays import round_up
+from dlakit.base.errors import OptionError
+
+PAGE = 4096
+"""Every area starts on one: the DPU's code needs that, and no cache line is then shared with the firmware."""
+
+
+@dataclass(frozen=True)
+class Addresses:
+    """As the user gave them."""
+
+    bases: Mapping[str, int]
+    """By the word in the flag: `weights` stands for --weights-base."""
+    memory_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Area:
+    name: str
+    address: int
+    size: int
+    contents: bytes | None = None
+
+    @property
+    def end(self) -> int:
+        return self.address + self.size
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.address:#x} to {self.end:#x})"
+
+
+class Packer:
+    """Offsets for the parts of an area."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._pieces: list[tuple[int, bytes | memoryview]] = []
+
+    def add(self, size: int, *pieces: tuple[int, bytes | memoryview]) -> int:
+        """`pieces` are what it holds, each with its offset."""
+        start = round_up(self.size, PAGE)
+        self.size = start + round_up(size, 64)
+        self._pieces += ((start + offset, data) for offset, data in pieces)
+        return start
+
+    def contents(self) -> bytes:
+        joined = bytearray(self.size)
+        for offset, data in self._pieces:
+            joined[offset : offset + len(data)] = data
+        return bytes(joined)
+
+
+class MemoryMap:
+    """Places areas one after another, or where their flags say, and refuses what could not work."""
+
+    def __init__(self, given: Addresses, defaults: Mapping[str, int], target: str, address_bits: int) -> None:
+        self._given, self._bases = given, {**defaults, **given.bases}
+        self._target, self._bits = target, address_bits
+        self._next = self._bases["memory"]
+        self._taken: list[tuple[Area, str]] = []
+        self.areas: list[Area] = []
+        """Those in main memory."""
+        self.sram: Area | None = None
+        for name, address in given.bases.items():
+            if address % PAGE:
+                raise OptionError(
+                    f"--{name}-base is {address:#x}, which is misaligned: it must be a multiple of {PAGE:#x}. "
+                    f"Use {address - address % PAGE:#x} or {round_up(address, PAGE):#x}."
+                )
+
+    def place_registers(self, size: int) -> Area:
+        return self.reserve(Area("the registers", self._bases["register"], size), "--register-base")
+
+    def reserve(self, area: Area, flag: str) -> Area:
+        """Claims a part of the CPU's address space."""
+        for other, other_flag in self._taken:
+            if area.address < other.end and other.address < area.end:
+                flags = " or ".join(dict.fromkeys((flag, other_flag)))
+                raise OptionError(f"{area} and {other} overlap. Move one of them with {flags}.")
+        self._taken.append((area, flag))
+        return area
+
+    def place(self, name: str, contents: bytes | int) -> Area:
+        """An area with these bytes, or with that many of working memory."""
+        address, flag = self._bases.get(name, self._next), f"--{name if name in self._bases else 'memory'}-base"
+        area = (
+            Area(name, address, contents) if isinstance(contents, int) else Area(name, address, len(contents), contents)
+        )
+        if area.size:
+            self._check_reach(area, flag)
+            self._check_window(area, flag)
+            self.areas.append(self.reserve(area, flag))
+        if name not in self._bases:
+            self._next = round_up(area.end, PAGE)
+        return area
+
+    def place_sram(self, size: int) -> Area:
+        """It is an address space of its own, which the CPU need not see."""
+        area = Area("sram", self._bases["sram"], size)
+        if size:
+            self._check_reach(area, "--sram-base")
+            self.sram = area
+        return area
+
+    def _check_reach(self, area: Area, flag: str) -> None:
+        if area.end > 1 << self._bits:
+            raise OptionError(
+                f"{self._target} cannot reach {area}: its addresses have {self._bits} bits, so they end at "
+                f"{1 << self._bits:#x}. Give a lower {flag}."
+            )
+
+    def _check_window(self, area: Area, flag: str) -> None:
+        start, size = self._bases["memory"], self._given.memory_size
+        if size is not None and not start <= area.address <= area.end <= start + size:
+            raise OptionError(
+                f"{self._target} cannot reach {area}: its memory is {start:#x} to {start + size:#x}. "
+                f"Change {flag} or --memory-size."
+            )

@@ -1,0 +1,60 @@
+"""What a bundle's README says about its own network."""
+
+import re
+from collections.abc import Iterable
+
+from dlakit.backend.export.firmware import Firmware, View
+from dlakit.base.arrays import shape_text
+
+_COMPILERS = {
+    "rv32": "riscv64-unknown-elf-gcc -march=rv32imac -mabi=ilp32",
+    "aarch64": "aarch64-linux-gnu-gcc -mstrict-align -fno-pie -static",
+}
+
+
+def readme_fields(
+    firmware: Firmware, name: str, target: str, preprocessing: str | None, self_test: bool
+) -> dict[str, str]:
+    memory = firmware.memory
+    tensors = [
+        _tensor_row(f"DLA_{side}({index})", view)
+        for side, views in (("INPUT", firmware.inputs), ("OUTPUT", firmware.outputs))
+        for index, view in enumerate(views)
+    ]
+    areas = [
+        *((area, f"`{area.name}.bin`" if area.contents else "cleared by `dla_init`") for area in memory.areas),
+        *([(memory.sram, "on the SRAM port; the CPU never touches it")] if memory.sram else []),
+        (firmware.registers, ""),
+    ]
+    return {
+        "name": _text(name),
+        "target": _text(target),
+        "tensors": "\n".join(tensors),
+        "areas": "\n".join(_row((area.name, f"{area.address:#x}", f"{area.size:,}", note)) for area, note in areas),
+        "preprocessing": f"A picture becomes real input values by: {_text(preprocessing)}."
+        if preprocessing
+        else "The program does not say how a picture becomes its input: prepare it as in training.",
+        "compiler": _COMPILERS[firmware.cpu],
+        "main": "`dla_selftest.c` has a `main`. It runs the input that was given at export twice, compares every output "
+        "byte with the\nsimulator's, and prints the top classes and PASS or FAIL."
+        if self_test
+        else "Add a file with your `main`, or export again with `--input FILE` for a self-test that has one.",
+        "driver": firmware.driver[0],
+    }
+
+
+def _tensor_row(macro: str, view: View) -> str:
+    stored = (view.dtype.name, f"{view.scale:.9g}", str(view.zero_point), view.layout)
+    return _row(
+        (f"`{macro}`", _text(view.name), shape_text(view.shape), *stored, f"{view.address:#x}", f"{view.size:,}")
+    )
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _text(text: str) -> str:
+    """Markdown that shows the text as it is, on one line."""
+    plain = "".join(character if character.isprintable() else " " for character in text)
+    return re.sub(r"[\\`*\[\]<>|&~$#]|\b_|_\b", lambda match: f"&#{ord(match[0])};", plain)

@@ -1,0 +1,144 @@
+/* Initialising and running, whatever the accelerator. */
+#include "dla_private.h"
+
+bool dla_uses_interrupts;
+volatile int dla_woken;
+
+static bool ready;
+static uint32_t started_ms, allowed_ms;
+
+#ifdef __GNUC__
+typedef uint32_t __attribute__((may_alias)) word;
+#else
+typedef uint32_t word;
+#endif
+
+/* These write through volatile pointers, so that no compiler turns them into calls of the C library. */
+void dla_copy(void *to, const void *from, size_t size) {
+    size_t done = 0;
+    if (((uintptr_t)to | (uintptr_t)from) % 4 == 0)
+        for (; size - done >= 4; done += 4) ((volatile word *)to)[done / 4] = ((const word *)from)[done / 4];
+    for (; done < size; done++) ((volatile uint8_t *)to)[done] = ((const uint8_t *)from)[done];
+}
+
+void dla_clear(void *to, size_t size) {
+    size_t done = 0;
+    if ((uintptr_t)to % 4 == 0)
+        for (; size - done >= 4; done += 4) ((volatile word *)to)[done / 4] = 0;
+    for (; done < size; done++) ((volatile uint8_t *)to)[done] = 0;
+}
+
+static uint32_t crc32(const uint8_t *data, size_t size) {
+    uint32_t nibbles[16], crc = 0xffffffffu;
+    for (uint32_t nibble = 0; nibble < 16; nibble++) {
+        uint32_t rest = nibble;
+        for (int bit = 0; bit < 4; bit++) rest = (rest >> 1) ^ (rest & 1 ? 0xedb88320u : 0);
+        nibbles[nibble] = rest;
+    }
+    while (size--) {
+        crc ^= *data++;
+        crc = (crc >> 4) ^ nibbles[crc & 15];
+        crc = (crc >> 4) ^ nibbles[crc & 15];
+    }
+    return ~crc;
+}
+
+static bool overlaps(const struct dla_area *area, uintptr_t start, size_t size) {
+    uintptr_t own = (uintptr_t)dla_pointer(area->address);
+    return start - own < area->size || own - start < size;
+}
+
+/* A sample of each part of the image. Only its linker script knows their whole extent. */
+static bool holds_firmware(const struct dla_area *area) {
+    const uintptr_t samples[] = {(uintptr_t)dla_init, (uintptr_t)dla_areas, (uintptr_t)&ready, (uintptr_t)&area};
+    for (size_t i = 0; i < sizeof samples / sizeof *samples; i++)
+        if (overlaps(area, samples[i], 1)) return true;
+    for (size_t i = 0; i < DLA_AREA_COUNT; i++)
+        if (dla_areas[i].linked && overlaps(area, (uintptr_t)dla_areas[i].linked, dla_areas[i].size)) return true;
+    return false;
+}
+
+static bool prepare(const struct dla_area *area) {
+    void *start = dla_pointer(area->address);
+    if (area->linked) dla_copy(start, area->linked, area->size);
+    if (!area->loaded) dla_clear(start, area->size);
+    /* A debugger may have loaded the file through the cache, or behind it. */
+    dla_port_flush(start, area->size);
+    dla_port_invalidate(start, area->size);
+    return !area->loaded || DLA_SKIP_CRC || crc32(start, area->size) == area->crc;
+}
+
+enum dla_status dla_init(enum dla_mode mode) {
+    enum dla_status status;
+    ready = false;
+    dla_uses_interrupts = mode == DLA_INTERRUPT;
+    for (size_t i = 0; i < DLA_AREA_COUNT; i++)
+        if (holds_firmware(&dla_areas[i])) return DLA_ERROR_OVERLAP;
+    status = dla_device_init();
+    if (status != DLA_OK) return status;
+    for (size_t i = 0; i < DLA_AREA_COUNT; i++)
+        if (!prepare(&dla_areas[i])) return DLA_ERROR_NOT_LOADED;
+    ready = true;
+    return DLA_OK;
+}
+
+bool dla_expired(void) { return dla_port_milliseconds() - started_ms > allowed_ms; }
+
+bool dla_sleep_until_woken(void) {
+    while (!dla_woken) {
+        if (dla_expired()) return dla_woken;
+        dla_port_sleep(&dla_woken);
+    }
+    return true;
+}
+
+static void flush(const struct dla_tensor *tensor) { dla_port_flush(dla_buffer(tensor), tensor->size); }
+
+static void invalidate(const struct dla_tensor *tensor) { dla_port_invalidate(dla_buffer(tensor), tensor->size); }
+
+static void run_on_host(const struct dla_step *step) {
+    invalidate(step->from);
+    /* The result may share a cache line with something that the accelerator has written. */
+    invalidate(step->to);
+    if (step->action == DLA_COPY) {
+        dla_copy(dla_buffer(step->to), dla_buffer(step->from), step->from->size);
+    } else if (step->action == DLA_CONVERT) {
+        for (uint32_t i = 0; i < step->from->count; i++) dla_put(step->to, i, dla_get(step->from, i));
+    } else {
+        dla_softmax(step);
+    }
+    flush(step->to);
+}
+
+enum dla_status dla_run(uint32_t timeout_ms) {
+    if (!ready) return DLA_ERROR_NOT_READY;
+    started_ms = dla_port_milliseconds();
+    allowed_ms = timeout_ms;
+    /* The outputs too: a line that the caller has dirtied could otherwise be written back over the new result. */
+    for (int i = 0; i < DLA_INPUT_COUNT + DLA_OUTPUT_COUNT; i++) flush(&dla_tensors[i]);
+    for (const struct dla_step *step = dla_steps; step->action != DLA_END; step++) {
+        if (step->action == DLA_ACCELERATE) {
+            enum dla_status status = dla_device_run(step->number);
+            ready = status == DLA_OK;
+            if (!ready) return status;
+        } else {
+            run_on_host(step);
+        }
+    }
+    for (int i = 0; i < DLA_OUTPUT_COUNT; i++) invalidate(DLA_OUTPUT(i));
+    return DLA_OK;
+}
+
+const char *dla_status_text(enum dla_status status) {
+    switch (status) {
+    case DLA_OK: return "done";
+    case DLA_ERROR_TIMEOUT: return "time-out: check the accelerator's clock, memory port and interrupt";
+    case DLA_ERROR_NOT_READY: return "dla_init must succeed first";
+    case DLA_ERROR_NO_DEVICE: return "no such accelerator: check --register-base and the target";
+    case DLA_ERROR_FINGERPRINT: return "the network was compiled for a DPU with another fingerprint";
+    case DLA_ERROR_BUSY: return "the accelerator has unfinished work: reset it";
+    case DLA_ERROR_NOT_LOADED: return "a .bin file is not loaded, or is damaged";
+    case DLA_ERROR_OVERLAP: return "the firmware lies in the accelerator's memory";
+    }
+    return "unknown status";
+}

@@ -1,0 +1,67 @@
+/* What the runtime's files share. */
+#ifndef DLA_PRIVATE_H
+#define DLA_PRIVATE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "dla.h"
+#include "dla_port.h"
+
+#if DLA_LAST_ADDRESS > UINTPTR_MAX
+#error "This CPU cannot reach the addresses of this bundle. Export it again with lower ones."
+#endif
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The CPU must be little-endian, as the accelerator is."
+#endif
+
+/* A value's index is split into digits by `size`, fastest first, and the digits times `stride` are summed. An axis of
+   size 0 ends the sum. If its stride is 0, the sum is the offset in bytes; if not, it is split by the axes after it. */
+struct dla_axis {
+    uint32_t size, stride;
+};
+
+struct dla_area {
+    uintptr_t address;
+    size_t size;
+    bool loaded; /* from a .bin file; if not, it starts as zeros */
+    uint32_t crc;
+    const uint8_t *linked; /* the file, if it is in the image */
+};
+
+enum dla_action { DLA_ACCELERATE, DLA_COPY, DLA_CONVERT, DLA_SOFTMAX, DLA_NVIDIA_SOFTMAX, DLA_END };
+
+struct dla_step {
+    enum dla_action action;
+    uint32_t number; /* the accelerator's job, or the length of a softmax's rows */
+    const struct dla_tensor *from, *to;
+};
+
+extern const struct dla_area dla_areas[DLA_AREA_COUNT];
+extern const struct dla_step dla_steps[];
+
+/* The accelerator's driver supplies these two, and dla_interrupt. */
+enum dla_status dla_device_init(void);
+enum dla_status dla_device_run(uint32_t job);
+
+extern bool dla_uses_interrupts;
+extern volatile int dla_woken; /* set by dla_interrupt */
+bool dla_expired(void);
+bool dla_sleep_until_woken(void); /* false on a time-out */
+
+void dla_copy(void *to, const void *from, size_t size);
+void dla_clear(void *to, size_t size);
+void dla_store(const struct dla_tensor *tensor, uint32_t index, uint32_t bits);
+uint32_t dla_to_half(float value, bool ties_away);
+float dla_from_half(uint32_t half);
+float dla_exp(float x);
+void dla_softmax(const struct dla_step *step);
+
+union dla_float {
+    float value;
+    uint32_t bits;
+};
+
+static inline void *dla_pointer(uintptr_t address) { return (void *)(address + (uintptr_t)(DLA_CPU_OFFSET)); }
+
+#endif

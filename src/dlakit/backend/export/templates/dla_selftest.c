@@ -1,0 +1,109 @@
+/* Runs the input that was given at export, and compares every output byte with the simulator's. */
+#include "dla_selftest.h"
+#include "dla_private.h"
+
+#ifndef DLA_SELFTEST_TIMEOUT_MS
+#define DLA_SELFTEST_TIMEOUT_MS 30000
+#endif
+
+#define SHOWN_CLASSES 5
+
+static void print(const char *text) {
+    for (; *text; text++) {
+        if (*text == '\n') dla_port_putchar('\r');
+        dla_port_putchar(*text);
+    }
+}
+
+static void print_number(uint32_t number, int digits) {
+    if (number > 9 || digits > 1) print_number(number / 10, digits - 1);
+    dla_port_putchar((char)('0' + number % 10));
+}
+
+static bool succeeded(const char *call, enum dla_status status) {
+    if (status == DLA_OK) return true;
+    print(call);
+    print(": error ");
+    print_number(status, 1);
+    print(", ");
+    print(dla_status_text(status));
+    print("\n");
+    return false;
+}
+
+static bool matches(const struct dla_tensor *tensor, const uint8_t *expected) {
+    const uint8_t *found = dla_buffer(tensor);
+    uint32_t wrong = 0, first = 0;
+    for (uint32_t i = 0; i < tensor->size; i++)
+        if (found[i] != expected[i] && !wrong++) first = i;
+    if (!wrong) return true;
+    print(tensor->name);
+    print(": ");
+    print_number(wrong, 1);
+    print(" of ");
+    print_number(tensor->size, 1);
+    print(" bytes differ from the simulator's, the first at ");
+    print_number(first, 1);
+    print("\n");
+    return false;
+}
+
+#if DLA_CLASS_COUNT
+static void print_score(float score) {
+    uint32_t whole, fraction;
+    if (score < 0) {
+        print("-");
+        score = -score;
+    }
+    if (!(score < 4e9f)) {
+        print("overflow");
+        return;
+    }
+    whole = (uint32_t)score;
+    fraction = (uint32_t)((score - (float)whole) * 10000 + 0.5f);
+    print_number(whole + fraction / 10000, 1);
+    print(".");
+    print_number(fraction % 10000, 4);
+}
+
+static void print_classes(void) {
+    int32_t best = -1;
+    for (int shown = 0; shown < SHOWN_CLASSES && (best = dla_next_class(best)) >= 0; shown++) {
+        print("class ");
+        print_number((uint32_t)best, 1);
+        print("  ");
+        print_score(dla_score(best));
+        print("\n");
+    }
+}
+#endif
+
+static bool run_once(bool last) {
+    const struct dla_sample *sample;
+    bool same = true;
+    /* What the run before left must not pass for this one's result. */
+    for (int i = 0; i < DLA_OUTPUT_COUNT; i++) dla_clear(dla_buffer(DLA_OUTPUT(i)), DLA_OUTPUT(i)->size);
+    for (sample = dla_samples; sample < dla_samples + DLA_INPUT_COUNT; sample++)
+        dla_set_input(sample->tensor, sample->bytes);
+    if (!succeeded("dla_run", dla_run(DLA_SELFTEST_TIMEOUT_MS))) return false;
+    for (; sample->tensor; sample++) same &= matches(sample->tensor, sample->bytes);
+#if DLA_CLASS_COUNT
+    if (last || !same) print_classes();
+#else
+    (void)last;
+#endif
+    return same;
+}
+
+int dla_selftest(enum dla_mode mode) {
+    bool passed;
+    print("dlakit self-test: " DLA_NETWORK_NAME " on " DLA_TARGET "\n");
+    /* Twice, since a second run finds the caches and the accelerator in another state. */
+    passed = succeeded("dla_init", dla_init(mode)) && run_once(false) && run_once(true);
+    print(passed ? "PASS\n" : "FAIL\n");
+    return !passed;
+}
+
+#ifndef DLA_NO_MAIN
+int main(void) { return dla_selftest(DLA_POLL); }
+#endif

@@ -1,0 +1,64 @@
+/* Start-up for a board with no support package, to be linked with dla_standalone.ld. One core runs main. */
+#ifdef DLA_STANDALONE
+    .section .text.start, "ax"
+    .globl _start, dla_halt
+
+#if defined(__riscv)
+_start:
+    .insn i 0x73, 2, t0, x0, -236 /* csrr t0, mhartid */
+    bnez t0, dla_halt
+#ifdef __riscv_flen
+    li t0, 0x2000
+    .insn i 0x73, 2, x0, t0, 0x300 /* csrs mstatus, t0: the FPU is off after reset */
+#endif
+    lla sp, dla_stack_end
+    lla t0, dla_bss_start
+    lla t1, dla_bss_end
+1:  bgeu t0, t1, 2f
+    sw zero, 0(t0)
+    addi t0, t0, 4
+    j 1b
+2:  call main
+
+#elif defined(__aarch64__)
+_start:
+    mrs x0, mpidr_el1
+    tst x0, #0xffff
+    b.ne dla_halt
+    /* Let this exception level use the FPU. */
+    mrs x0, CurrentEL
+    cmp x0, #8
+    b.lo 4f
+    b.eq 3f
+    msr cptr_el3, xzr
+3:  mov x0, #0x33ff
+    msr cptr_el2, x0
+4:  mov x0, #0x300000
+    msr cpacr_el1, x0
+    isb
+    ldr x0, =dla_stack_end
+    mov sp, x0
+    ldr x0, =dla_bss_start
+    ldr x1, =dla_bss_end
+1:  cmp x0, x1
+    b.hs 2f
+    str wzr, [x0], #4
+    b 1b
+2:  bl main
+
+#else
+#error "DLA_STANDALONE is for RISC-V and AArch64. Leave it out, and use the board's own start-up code."
+#endif
+
+dla_halt:
+    wfi
+#ifdef __riscv
+    j dla_halt
+#else
+    b dla_halt
+#endif
+#endif
+
+#ifdef __linux__
+    .section .note.GNU-stack, "", %progbits
+#endif

@@ -1,0 +1,1 @@
+"""Firmware from a DPU program."""

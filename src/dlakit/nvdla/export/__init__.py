@@ -1,0 +1,1 @@
+"""Firmware and RTL tests from a loadable."""
