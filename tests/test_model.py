@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dlakit._model import load_model
-from dlakit.base.errors import DataError, UnsupportedError
+from dlakit.base.errors import DataError, Error
 from support.onnx_models import write_model
 
 
@@ -57,6 +57,6 @@ def test_wrong_batches_for_several_inputs(double):
         double.run({"a": np.zeros((1, 2)), "b": np.zeros((2, 1))})
 
 
-def test_only_the_cpu_runs_a_model(single):
-    with pytest.raises(UnsupportedError, match="device 'cuda:0'"):
-        single.run(np.zeros((1, 3, 2, 4)), device="cuda:0")
+def test_a_device_that_does_not_exist_is_refused(single):
+    with pytest.raises(Error, match="there is no device cuda:99"):
+        single.run(np.zeros((1, 3, 2, 4)), device="cuda:99")

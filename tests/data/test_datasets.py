@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dlakit.base.errors import DataError, Error, FileError, UnsupportedError
+from dlakit.base.errors import DataError, Error, FileError
 from dlakit.data.datasets import open_data
 from dlakit.data.preprocessing import Preprocessing
 
@@ -134,11 +134,11 @@ def test_objects_are_not_unpickled(files):
         open_data(BATCH, SHAPES, HALF, labels="objects.npy")
 
 
-def test_lmdb_and_empty_folders_are_refused(tmp_path):
+def test_empty_folders_and_databases_are_refused(tmp_path):
     with pytest.raises(DataError, match="holds no images"):
         open_data(tmp_path, SHAPES, HALF)
     (tmp_path / "data.mdb").touch()
-    with pytest.raises(UnsupportedError, match="LMDB"):
+    with pytest.raises(FileError, match="cannot open the LMDB"):
         open_data(tmp_path, SHAPES, HALF)
 
 

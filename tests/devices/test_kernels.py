@@ -5,13 +5,13 @@ import pytest
 from dlakit.cli.devices import KERNEL_MODULES
 from dlakit.devices import DeviceError, operations
 from dlakit.devices.selftest import kernels_of
-from support.devices import compile_with_nvrtc, require_device
+from support.devices import DEVICES, compile_with_nvrtc, require_device
 
 every_kernel = pytest.mark.parametrize("kernel", kernels_of(KERNEL_MODULES), ids=lambda kernel: kernel.name)
 
 
 @every_kernel
-@pytest.mark.parametrize("device", ["opencl", "cuda"])
+@pytest.mark.parametrize("device", DEVICES[1:])
 def test_kernel_matches_the_cpu(kernel, device):
     kernel.check(require_device(device))
 

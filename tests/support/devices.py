@@ -10,8 +10,8 @@ import pytest
 
 from dlakit.devices import find_devices, open_device
 
-# CUDA has no entry here that CI needs: its tests run wherever there is a GPU.
-DEVICES = ("cpu", "opencl", "cuda")
+# The tests of CUDA run wherever CuPy is installed and finds a GPU.
+DEVICES = ("cpu", "opencl", "cuda") if importlib.util.find_spec("cupy") else ("cpu", "opencl")
 
 
 def _absent(reason):

@@ -31,6 +31,18 @@ def read_text(path: PathLike) -> str:
         ) from error
 
 
+def check_destination(path: Path | None, *sources: PathLike | None) -> None:
+    """Refuses at once what would otherwise fail, or do harm, only after the work is done."""
+    if path is None:
+        return
+    if path.is_dir():
+        raise FileError(f"cannot write {path}: it is a folder. Give the name of a file.")
+    if not path.parent.is_dir():
+        raise FileError(f"cannot write {path}: there is no folder {path.parent}. Make it first.")
+    if any(source is not None and Path(source).resolve() == path.resolve() for source in sources):
+        raise FileError(f"cannot write {path}: the command also needs it for something else. Give another name.")
+
+
 @contextmanager
 def atomic_output(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it has been written whole."""

@@ -8,11 +8,11 @@ from dlakit._check import check, jetson_platform
 from dlakit._model import Model
 from dlakit.backend.findings import Report, counted
 from dlakit.base.errors import UnsupportedError
-from dlakit.base.files import write_bytes
+from dlakit.base.files import check_destination, write_bytes
 from dlakit.base.notices import notice
 from dlakit.cli import options
 from dlakit.cli.options import text_option
-from dlakit.cli.output import check_destination, print_json, print_table
+from dlakit.cli.output import print_json, print_table
 from dlakit.cli.programs import open_model
 from dlakit.cli.timing import Clock, MemoryBandwidth, MemoryLatency, parse_system
 from dlakit.jetson.platform import Platform

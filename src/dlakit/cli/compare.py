@@ -10,12 +10,12 @@ from dlakit.backend.program import Program
 from dlakit.backend.tensors import dequantize
 from dlakit.base.arrays import FloatArray
 from dlakit.base.errors import DataError, OptionError, check_choice
-from dlakit.base.files import write_bytes
+from dlakit.base.files import check_destination, write_bytes
 from dlakit.base.notices import notice
 from dlakit.base.progress import track
 from dlakit.cli import options
 from dlakit.cli.options import PreprocessingFlags, text_option, with_preprocessing_flags
-from dlakit.cli.output import check_destination, print_json, print_table
+from dlakit.cli.output import print_json, print_table
 from dlakit.cli.programs import Feed, is_buffer, open_model, open_program, read_buffers
 from dlakit.data.pictures import channel_axis
 from dlakit.data.preprocessing import describe

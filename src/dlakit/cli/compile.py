@@ -4,9 +4,10 @@ from typing import Annotated
 import typer
 
 from dlakit.base.arrays import shape_text
+from dlakit.base.files import check_destination
 from dlakit.cli import options
 from dlakit.cli.options import PreprocessingFlags, text_option, with_preprocessing_flags
-from dlakit.cli.output import check_destination, print_json
+from dlakit.cli.output import print_json
 from dlakit.cli.programs import open_model
 from dlakit.data.pictures import channel_axis
 from dlakit.data.preprocessing import describe

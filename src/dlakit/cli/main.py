@@ -8,7 +8,20 @@ import typer
 
 from dlakit.base.failures import run_command
 
-COMMANDS = ("demo", "compile", "run", "eval", "compare", "check", "inspect", "export", "trace", "trtexec", "devices")
+COMMANDS = (
+    "demo",
+    "compile",
+    "run",
+    "eval",
+    "compare",
+    "check",
+    "inspect",
+    "export",
+    "trace",
+    "trtexec",
+    "caffe",
+    "devices",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

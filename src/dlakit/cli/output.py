@@ -3,10 +3,6 @@
 import json
 import math
 from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
-
-from dlakit.base.errors import FileError
-from dlakit.base.files import PathLike
 
 
 def print_json(value: object) -> None:
@@ -21,18 +17,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: 
     for line in lines:
         cells = (cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(line))
         print("  ".join(cells).rstrip())
-
-
-def check_destination(path: Path | None, *sources: PathLike | None) -> None:
-    """Refuses at once what would otherwise fail, or do harm, only after the work is done."""
-    if path is None:
-        return
-    if path.is_dir():
-        raise FileError(f"cannot write {path}: it is a folder. Give the name of a file.")
-    if not path.parent.is_dir():
-        raise FileError(f"cannot write {path}: there is no folder {path.parent}. Make it first.")
-    if any(source is not None and Path(source).resolve() == path.resolve() for source in sources):
-        raise FileError(f"cannot write {path}: the command also needs it for something else. Give another name.")
 
 
 def _finite(value: object) -> object:

@@ -7,11 +7,11 @@ import typer
 
 from dlakit.base.arrays import FloatArray, shape_text
 from dlakit.base.errors import DataError, OptionError
-from dlakit.base.files import atomic_output
+from dlakit.base.files import atomic_output, check_destination
 from dlakit.base.progress import track
 from dlakit.cli import options
 from dlakit.cli.options import PreprocessingFlags, text_option, with_preprocessing_flags
-from dlakit.cli.output import check_destination, print_json
+from dlakit.cli.output import print_json
 from dlakit.cli.programs import Feed, is_buffer, open_network, read_buffers
 from dlakit.data.stored import split_key, write_npz
 from dlakit.report.networks import CompiledNetwork, Network, Results, is_class_vector, top_classes

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from dlakit.base.arrays import Array, FloatArray, Shape
-from dlakit.base.errors import DataError, FileError, UnsupportedError
+from dlakit.base.errors import DataError, FileError
 from dlakit.base.files import PathLike
 from dlakit.data.columns import ArrayRows, Column, ImageFiles, picture_input
 from dlakit.data.labels import UNLABELLED, array_labels, could_be_labels, folder_labels, read_labels
@@ -171,15 +171,19 @@ def _input_arrays(
     return {name: pick(arrays, path, key, "the inputs", suits)}
 
 
-def _image_set(
-    source: Path, paths: list[Path], shapes: Mapping[str, Shape], preprocessing: Preprocessing | None
-) -> DataSet:
+def _only_input(source: Path, shapes: Mapping[str, Shape]) -> tuple[str, Shape]:
     if len(shapes) > 1:
         raise DataError(
             f"{source} can feed one input, and the model has {len(shapes)}: {', '.join(shapes)}. "
             "Give an .npz file with an array for each, by its name."
         )
-    ((name, shape),) = shapes.items()
+    return next(iter(shapes.items()))
+
+
+def _image_set(
+    source: Path, paths: list[Path], shapes: Mapping[str, Shape], preprocessing: Preprocessing | None
+) -> DataSet:
+    name, shape = _only_input(source, shapes)
     pictures = picture_input(str(source), name, shape, preprocessing)
     return _data_set(shapes, {name: ImageFiles(str(source), paths, pictures)})
 
@@ -188,10 +192,7 @@ def _open_folder(
     folder: Path, shapes: Mapping[str, Shape], preprocessing: Preprocessing | None, labels: PathLike | None
 ) -> DataSet:
     if (folder / "data.mdb").exists():
-        raise UnsupportedError(
-            f"{folder} is an LMDB database, which dlakit does not read yet. "
-            "Give a folder of images, an IDX file, or a .npy or .npz array."
-        )
+        return _open_database(folder, shapes, preprocessing, labels)
     files = sorted(_image_files(folder))
     if not files:
         raise DataError(f"{folder} holds no images. Give a folder with files that end in {', '.join(IMAGE_SUFFIXES)}.")
@@ -203,6 +204,20 @@ def _open_folder(
     return dataclasses.replace(
         data, labels=folder_labels(files, folders), class_folders=len(folders) if by_position else None
     )
+
+
+def _open_database(
+    folder: Path, shapes: Mapping[str, Shape], preprocessing: Preprocessing | None, labels: PathLike | None
+) -> DataSet:
+    from dlakit.data.databases import DatabaseRows
+
+    name, shape = _only_input(folder, shapes)
+    column = DatabaseRows(folder, name, shape, preprocessing)
+    data = _data_set(shapes, {name: column})
+    if labels is not None:
+        return _labelled(data, labels)
+    stored = column.labels()
+    return dataclasses.replace(data, labels=stored if stored.min() >= 0 else None)
 
 
 def _image_files(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:

@@ -40,6 +40,14 @@ def read_labels(source: PathLike, count: int, files: Sequence[str] | None) -> Ar
     return _match_files(path, entries, files)
 
 
+def read_file_list(path: Path) -> list[tuple[str, int]]:
+    """The files of a `file label` list, in its order, each with its label."""
+    entries = _read_list(path)
+    if not entries[0][0]:
+        raise FileError(f"{path} names no files. {_FORM}")
+    return entries
+
+
 def array_labels(array: StoredArray, count: int) -> Array:
     values = array.load()
     if values.ndim == 2 and values.shape[1] > 1 and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all():

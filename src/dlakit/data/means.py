@@ -15,11 +15,15 @@ def read_mean(source: PathLike) -> Array:
     arrays = open_arrays(path)
     if arrays is not None:
         return pick(arrays, path, key, "the mean", lambda array: array.dtype.kind == "f").load()
+    return read_blob(path, "mean image", "Give Caffe's .binaryproto, a .npy array, or the numbers.")
+
+
+def read_blob(path: PathLike, what: str, way_out: str = "Give a BlobProto file.") -> Array:
     from google.protobuf.message import DecodeError
 
     from dlakit.base.caffe_schema import message_class
 
-    refusal = FileError(f"{path} is not a whole mean image. Give Caffe's .binaryproto, a .npy array, or the numbers.")
+    refusal = FileError(f"{path} is not a whole {what}. {way_out}")
     try:
         blob = message_class("BlobProto").FromString(read_bytes(path))
     except DecodeError:

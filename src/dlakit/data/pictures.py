@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -14,12 +15,13 @@ from dlakit.data.preprocessing import NvidiaConversion, Preprocessing
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
-def read_picture(path: Path) -> Array:
-    """Upright, with 8 bits to a sample, and grey, RGB or RGBA."""
+def read_picture(source: Path | BinaryIO, name: str = "") -> Array:
+    """Upright, with 8 bits to a sample, and grey, RGB or RGBA. Errors call an open file by `name`."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
+    path = name or source
     try:
-        with Image.open(path) as file:
+        with Image.open(source) as file:
             image = ImageOps.exif_transpose(file)
             if image.mode == "F":
                 raise FileError(f"{path} holds float pixels, whose range is not known. Save it with 8 or 16 bits.")

@@ -1,4 +1,4 @@
-"""The forward computation of one node."""
+"""The forward computation of one node, on the device that its inputs lie on."""
 
 import functools
 import math
@@ -9,9 +9,11 @@ import numpy as np
 
 from dlakit.base.arrays import Array, FloatArray
 from dlakit.base.errors import DataError
-from dlakit.executor import windows
-from dlakit.executor.functions import apply_pointwise
-from dlakit.graph import ops
+from dlakit.devices import DeviceArray, as_floats, to_host
+from dlakit.executor import pool_choices, windows
+from dlakit.executor.functions import apply_pointwise, softmax
+from dlakit.executor.scores import score
+from dlakit.graph import ops, training_ops
 from dlakit.graph.core import Node
 from dlakit.graph.parameters import Store
 
@@ -38,14 +40,15 @@ def parameter_values(node: Node, store: Store) -> Values:
 
 
 def forward(node: Node, inputs: Sequence[Array], values: Values) -> FloatArray:
-    arrays = [np.asarray(x, np.float32) for x in inputs]
+    arrays = [as_floats(x) for x in inputs]
     with np.errstate(all="ignore"):
         result = _of_one(node, arrays[0], values) if len(arrays) == 1 else None
-        return np.asarray(_of_several(node.op, arrays, values) if result is None else result, np.float32)
+        output: FloatArray = as_floats(_of_several(node, arrays, values) if result is None else result)
+    return output
 
 
-def _of_several(op: ops.Op, inputs: Sequence[Array], values: Values) -> Any:
-    match op:
+def _of_several(node: Node, inputs: Sequence[Array], values: Values) -> Any:
+    match op := node.op:
         case ops.Constant():
             return values["value"].reshape(op.shape)
         case ops.Elementwise():
@@ -60,6 +63,12 @@ def _of_several(op: ops.Op, inputs: Sequence[Array], values: Values) -> Any:
             return getattr(np, op.kind)(*inputs)
         case ops.Select():
             return np.where(inputs[0] != 0, inputs[1], inputs[2])
+        case training_ops.Score():
+            return score(node, inputs)[0]
+        case training_ops.TakeRows():
+            return _entries(node, *inputs)
+        case training_ops.StochasticPool():
+            return pool_choices.stochastic_pool(op.pool, *inputs)
     raise NotImplementedError(op)
 
 
@@ -73,20 +82,22 @@ def _of_one(node: Node, x: Array, values: Values) -> Any:
         case ops.ConvTranspose():
             return _add_bias(windows.convolve_transposed(op, x, values["weight"]), values, 1)
         case ops.Dense():
-            weight = values["weight"]
-            matrix = weight.reshape(-1, op.features) if op.transposed else weight.reshape(op.features, -1).T
+            matrix = dense_matrix(op, values["weight"])
             product = _add_bias(x.reshape(-1, math.prod(x.shape[op.axis :])) @ matrix, values, 1)
             return product.reshape(*x.shape[: op.axis], op.features)
         case ops.BatchNorm():
-            return _batch_norm(op, x, values)
+            factor, offset = batch_norm_terms(op, values)
+            return _add_bias(x * aligned(factor, 1, x), {"bias": offset}, 1)
         case ops.Scale():
-            scaled = x * _aligned(values["scale"], op.axis, x) if "scale" in values else x.copy()
+            scaled = x * aligned(values["scale"], op.axis, x) if "scale" in values else +x
             return _add_bias(scaled, values, op.axis)
         case ops.PRelu():
             slope = values["slope"].reshape(-1 if values["slope"].size > 1 else ())
-            return np.maximum(x, 0) + np.minimum(x, 0) * _aligned(slope, 1, x)
+            return np.maximum(x, 0) + np.minimum(x, 0) * aligned(slope, 1, x)
         case ops.Pool():
             return windows.pool(op, x)
+        case training_ops.PoolPositions():
+            return pool_choices.pool_positions(op.pool, x)
         case ops.Lrn():
             return windows.local_response(op, x)
         case ops.Resize():
@@ -97,30 +108,21 @@ def _of_one(node: Node, x: Array, values: Values) -> Any:
             centred = x - x.mean(op.axes, keepdims=True)
             return centred / np.sqrt(np.square(centred).mean(op.axes, keepdims=True) + op.epsilon)
         case ops.Softmax():
-            powers = np.exp(x - x.max(op.axis, keepdims=True))
-            return powers / powers.sum(op.axis, keepdims=True)
+            return softmax(x, op.axis)
         case ops.LogSoftmax():
             shifted = x - x.max(op.axis, keepdims=True)
             return shifted - np.log(np.exp(shifted).sum(op.axis, keepdims=True))
         case ops.TopK():
-            return _top(op, x)
+            return _top_by_maxima(op, x) if isinstance(x, DeviceArray) else _top(op, x)
         case ops.Lookup():
-            table = values["table"]
-            if (outside := x[~((x >= 0) & (x < len(table)))]).size:
-                raise DataError(
-                    f"{node.layer} looks up entry {outside[0]:g} of {len(table)}. Check the input's values."
-                )
-            return table[x.astype(np.intp)]
+            return _entries(node, values["table"], x)
     return _rearranged(op, x)
 
 
 def _rearranged(op: ops.Op, x: Array) -> Array | None:
     match op:
         case ops.Slice():
-            for axis, taken in op.ranges:
-                part = slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step)
-                x = x[(slice(None),) * axis + (part,)]
-            return x
+            return x[slice_key(op.ranges)]
         case ops.Gather():
             return x.take(op.indices, op.axis)
         case ops.Pad(mode="constant"):
@@ -136,22 +138,42 @@ def _rearranged(op: ops.Op, x: Array) -> Array | None:
     return None
 
 
-def _aligned(value: Array, axis: int, x: Array) -> Array:
+def slice_key(ranges: Sequence[tuple[int, range]]) -> tuple[slice, ...]:
+    parts = {axis: slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step) for axis, taken in ranges}
+    return tuple(parts.get(axis, slice(None)) for axis in range(max(parts, default=-1) + 1))
+
+
+def dense_matrix(op: ops.Dense, weight: Array) -> Array:
+    """Inputs x features."""
+    return weight.reshape(-1, op.features) if op.transposed else weight.reshape(op.features, -1).T
+
+
+def _entries(node: Node, table: Array, indices: Array) -> Array:
+    inside = (indices >= 0) & (indices < len(table))
+    if not inside.min():
+        first = to_host(indices)[to_host(inside) == 0][0]
+        raise DataError(f"{node.layer} looks up entry {first:g} of {len(table)}. Check the input's values.")
+    return table.take(indices.astype(np.intp), 0)
+
+
+def aligned(value: Array, axis: int, x: Array) -> Array:
+    """The value, shaped to line up with x from `axis` on."""
     return value.reshape(value.shape + (1,) * (x.ndim - axis - value.ndim)) if value.ndim else value
 
 
 def _add_bias(fresh: Array, values: Values, axis: int) -> Array:
     if "bias" in values:
-        fresh += _aligned(values["bias"], axis, fresh)
+        fresh += aligned(values["bias"], axis, fresh)
     return fresh
 
 
-def _batch_norm(op: ops.BatchNorm, x: Array, values: Values) -> Array:
+def batch_norm_terms(op: ops.BatchNorm, values: Values) -> tuple[Array, Array]:
+    """The factor and the offset of each channel."""
     count = values["count"].item() if "count" in values else 1.0
     mean, variance = (values[role].astype(np.float64) * (1 / count if count else 0) for role in ("mean", "variance"))
     factor = values.get("scale", 1.0) / np.sqrt(variance + op.epsilon)
     offset = values.get("bias", 0.0) - mean * factor
-    return _add_bias(x * _aligned(factor.astype(np.float32), 1, x), {"bias": offset.astype(np.float32)}, 1)
+    return as_floats(factor), as_floats(offset)
 
 
 def _top(op: ops.TopK, x: Array) -> Array:
@@ -161,3 +183,16 @@ def _top(op: ops.TopK, x: Array) -> Array:
         order = np.argsort(-x, op.axis, kind="stable")
     indices = order.take(range(op.count), op.axis)
     return np.take_along_axis(x, indices, op.axis) if op.values else indices
+
+
+def _top_by_maxima(op: ops.TopK, x: Any) -> Any:
+    """A device cannot sort, so it takes the largest that is left, again and again."""
+    numbers = aligned(np.arange(x.shape[op.axis], dtype=np.float32), op.axis, x)
+    left, found = np.full_like(x, 1.0), []
+    for _ in range(op.count):
+        best = np.where(left, x, -np.inf).max(op.axis, keepdims=True)
+        places = np.where(left * (x == best), numbers, -1.0 if op.ties_to_last else np.inf)
+        place = getattr(places, "max" if op.ties_to_last else "min")(op.axis, keepdims=True)
+        left = left * (place != numbers)
+        found.append(best if op.values else place)
+    return np.concatenate(found, op.axis)

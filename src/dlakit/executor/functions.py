@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlakit.base.arrays import Array
+from dlakit.devices import DeviceArray
 from dlakit.graph import ops
 
 
@@ -65,10 +66,16 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 """By the name in `ops.Function`, whose arguments follow x."""
 
 
+def softmax(x: Array, axis: int) -> Any:
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
 def apply_pointwise(op: ops.Pointwise, x: Array) -> Array:
     """Apply the operator to a float array. Outside a function's domain the result is NaN, with no warning."""
     with np.errstate(all="ignore"):
-        return np.asarray(_pointwise(op, x), x.dtype)
+        result: Array = _pointwise(op, x)
+    return result if isinstance(result, DeviceArray) else np.asarray(result, x.dtype)
 
 
 def _pointwise(op: ops.Pointwise, x: Array) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from dlakit.base.arrays import Array, FloatArray
+from dlakit.devices import CPU, Device, to_device, to_host
 from dlakit.executor.forward import Values, forward, parameter_values
 from dlakit.graph.core import Graph, Node
 from dlakit.graph.parameters import Store
@@ -18,12 +19,16 @@ _TENSOR_ELEMENTS = 1 << 21
 class Executor:
     """Inputs are given by name, each with the same number of rows.
 
-    Every tensor but a constant is the tensors of the single rows, joined along axis 0.
+    Every tensor but a constant is the tensors of the single rows, joined along axis 0. Inputs and results are
+    NumPy arrays, whatever the device.
     """
 
-    def __init__(self, graph: Graph, store: Store) -> None:
-        self.graph = graph
-        self._values: dict[str, Values] = {node.output: parameter_values(node, store) for node in graph.nodes}
+    def __init__(self, graph: Graph, store: Store, device: Device = CPU) -> None:
+        self.graph, self._device = graph, device
+        self._values: dict[str, Values] = {
+            node.output: {role: to_device(device, value) for role, value in parameter_values(node, store).items()}
+            for node in graph.nodes
+        }
         self._constants = constant_tensors(graph)
         self._stacked = {node.output for node in graph.nodes if takes_stacked_rows(node, graph, self._constants)}
         self._last_reader = {name: node for node in graph.nodes for name in node.inputs}
@@ -32,8 +37,11 @@ class Executor:
 
     def tensors(self, inputs: Mapping[str, Array]) -> Iterator[tuple[str, FloatArray]]:
         """Every tensor once, inputs first, as it is computed. None is kept after its last use, or ever overwritten."""
+        return ((name, to_host(tensor)) for name, tensor in self._tensors(inputs))
+
+    def _tensors(self, inputs: Mapping[str, Array]) -> Iterator[tuple[str, FloatArray]]:
         rows = self._rows(inputs)
-        live = {name: np.asarray(inputs[name], np.float32) for name in self.graph.inputs}
+        live = {name: to_device(self._device, inputs[name]) for name in self.graph.inputs}
         yield from list(live.items())
         for node in self.graph.nodes:
             result = self._compute(node, [live[name] for name in node.inputs], rows)
@@ -56,10 +64,10 @@ class Executor:
                 name: inputs[name][start * graph.shapes[name][0] : stop * graph.shapes[name][0]]
                 for name in graph.inputs
             }
-            for name, tensor in self.tensors(piece):
+            for name, tensor in self._tensors(piece):
                 if name in pieces:
-                    pieces[name] += [np.atleast_1d(tensor)] * (stop - start if name in self._constants else 1)
-        return {name: np.concatenate(arrays) for name, arrays in pieces.items()}
+                    pieces[name] += [np.atleast_1d(to_host(tensor))] * (stop - start if name in self._constants else 1)
+        return {name: np.ascontiguousarray(np.concatenate(arrays)) for name, arrays in pieces.items()}
 
     def _rows(self, inputs: Mapping[str, Array]) -> int:
         first = self.graph.inputs[0]
@@ -73,5 +81,6 @@ class Executor:
             [array] * rows if name in self._constants else array.reshape(rows, *self.graph.shapes[name])
             for name, array in zip(node.inputs, arrays, strict=True)
         ]
-        results = [np.atleast_1d(forward(node, row, values)) for row in zip(*separate, strict=True)]
+        shape = self.graph.shapes[node.output] or (1,)
+        results = [forward(node, row, values).reshape(shape) for row in zip(*separate, strict=True)]
         return results[0] if rows == 1 else np.concatenate(results)

@@ -5,13 +5,18 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from dlakit.base.arrays import Array, ceil_div
+from dlakit.devices import DeviceArray
+from dlakit.executor import batch_last
+from dlakit.executor.sliding import patches, pooling_window
 from dlakit.graph import ops
 from dlakit.graph.interpolation import average_divisors, interpolation_taps
+
+LOWEST = float(np.finfo(np.float32).min)
 
 # How many elements of patches are copied at a time. Depthwise convolution does so little with each that they must
 # stay in the cache; a full convolution gains more from wide matrix products.
@@ -19,21 +24,9 @@ _MATRIX_ELEMENTS = 1 << 21
 _CACHED_ELEMENTS = 1 << 17
 
 
-def patches(x: Array, window: ops.Window, fill: float = 0.0) -> Array:
-    """A read-only view [N, C, kernel height, kernel width, output height, output width] of what each window sees."""
-    (top, left), (bottom, right) = window.pad_before, window.pad_after
-    if top or left or bottom or right:
-        rows, channels, height, width = x.shape
-        padded = np.full((rows, channels, top + height + bottom, left + width + right), fill, x.dtype)
-        padded[:, :, top : top + height, left : left + width] = x
-        x = padded
-    view = sliding_window_view(x, (window.extent(0), window.extent(1)), axis=(2, 3))
-    stride, dilation = window.stride, window.dilation
-    taken: Array = view[:, :, :: stride[0], :: stride[1], :: dilation[0], :: dilation[1]]
-    return taken.transpose(0, 1, 4, 5, 2, 3)
-
-
-def convolve(op: ops.Conv, x: Array, weight: Array) -> Array:
+def convolve(op: ops.Conv, x: Any, weight: Array) -> Any:
+    if isinstance(x, DeviceArray) or batch_last.is_batch_last(x):
+        return batch_last.convolve(batch_last.batch_last(x), weight, op.window, op.groups)
     view = patches(x, op.window)
     rows, (height, width) = len(x), view.shape[4:]
     kernels = weight.reshape(op.groups, op.channels // op.groups, -1)
@@ -63,32 +56,14 @@ def _blocks(sizes: tuple[int, ...], budget: int) -> Iterator[tuple[slice, ...]]:
     return itertools.product(*cuts)
 
 
-def convolve_transposed(op: ops.ConvTranspose, x: Array, weight: Array) -> Array:
-    """Each input pixel adds a copy of the kernel to the output, one line of the kernel at a time."""
-    rows, _, height, width = x.shape
-    window = op.window
-    (stride_y, stride_x), (top, left) = window.stride, window.pad_before
-    sizes = op.output_shape(x.shape)[2:]
-    spans = ((height - 1) * stride_y + 1, (width - 1) * stride_x + 1)
-    whole = [spans[axis] + window.extent(axis) - 1 + op.output_padding[axis] for axis in (0, 1)]
-    result = np.zeros((rows, op.channels, *whole), np.float32)
-    pixels = x.reshape(rows, op.groups, -1, height * width)
-    for line in range(window.kernel[0]):
-        kernels = weight[:, :, line].reshape(op.groups, pixels.shape[2], -1).transpose(0, 2, 1)
-        terms = (kernels @ pixels).reshape(rows, op.channels, window.kernel[1], height, width)
-        y = line * window.dilation[0]
-        for tap in range(window.kernel[1]):
-            start = tap * window.dilation[1]
-            result[:, :, y : y + spans[0] : stride_y, start : start + spans[1] : stride_x] += terms[:, :, tap]
-    return result[:, :, top : top + sizes[0], left : left + sizes[1]]
+def convolve_transposed(op: ops.ConvTranspose, x: Array, weight: Array) -> Any:
+    return batch_last.spread(x, weight, op.window, op.groups, op.output_shape(x.shape)[2:])
 
 
 def pool(op: ops.Pool, x: Array) -> Array:
-    after = op.window.pad_after
-    window = replace(op.window, pad_after=(after[0] + op.overhang[0], after[1] + op.overhang[1]))
     if op.kind == "max":
-        return _fold_windows(np.maximum, x, window, float(np.finfo(np.float32).min))
-    return _fold_windows(np.add, x, window, 0.0) / average_divisors(op, x.shape[2:])
+        return _fold_windows(np.maximum, x, pooling_window(op), LOWEST)
+    return _fold_windows(np.add, x, pooling_window(op), 0.0) / average_divisors(op, x.shape[2:])
 
 
 def _fold_windows(combine: np.ufunc, x: Array, window: ops.Window, fill: float) -> Array:
@@ -102,16 +77,18 @@ def _fold_windows(combine: np.ufunc, x: Array, window: ops.Window, fill: float) 
 
 
 def local_response(op: ops.Lrn, x: Array) -> Array:
+    result: Array = x * (op.bias + op.alpha * neighbourhood_mean(op, np.square(x))) ** -op.beta
+    return result
+
+
+def neighbourhood_mean(op: ops.Lrn, x: Array) -> Array:
     before, after = (op.size - 1) // 2, ceil_div(op.size - 1, 2)
     if op.across_channels:
         window = ops.Window((op.size, 1), pad_before=(before, 0), pad_after=(after, 0))
-        squares = np.square(x).reshape(len(x), 1, x.shape[1], -1)
+        planes = x.reshape(len(x), 1, x.shape[1], -1)
     else:
-        window = ops.Window((op.size, op.size), pad_before=(before, before), pad_after=(after, after))
-        squares = np.square(x)
-    sums = _fold_windows(np.add, squares, window, 0.0).reshape(x.shape)
-    result: Array = x * (op.bias + op.alpha / math.prod(window.kernel) * sums) ** -op.beta
-    return result
+        window, planes = ops.Window((op.size, op.size), pad_before=(before, before), pad_after=(after, after)), x
+    return _fold_windows(np.add, planes, window, 0.0).reshape(x.shape) / math.prod(window.kernel)
 
 
 def resize(op: ops.Resize, x: Array) -> Array:

@@ -31,6 +31,20 @@ class Derived(Parameter):
         return np.asarray(result, np.float32).reshape(self.shape)
 
 
+@dataclass(frozen=True)
+class Reshaped(Derived):
+    """Its one source in another shape. That much can be trained, and done on any device."""
+
+    def value(self, store: Store) -> FloatArray:
+        return self.sources[0].value(store).reshape(self.shape)
+
+
+def reshaped(parameter: Parameter, shape: Shape) -> Parameter:
+    if shape == parameter.shape:
+        return parameter
+    return Reshaped(f"{parameter.name}/reshaped", shape, (parameter,), np.asarray)
+
+
 def literal(name: str, value: Array) -> Parameter:
     """A parameter that belongs to a rewrite, and not to the model."""
     return Derived(name, value.shape, (), lambda: value)

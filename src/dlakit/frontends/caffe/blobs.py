@@ -45,7 +45,7 @@ class Blobs:
             blobs = weights.get(layer.name, ())
             for parameter, blob in zip(parameters.values(), blobs, strict=False):
                 # A shared blob was checked in the layer that owns it.
-                if parameter.name not in store and _significant(blob.shape) != _significant(parameter.shape):
+                if parameter.name not in store and significant(blob.shape) != significant(parameter.shape):
                     raise ModelError(
                         f"{layer} needs a blob of {shape_text(parameter.shape)}, and {source} has "
                         f"{shape_text(blob.shape)}. {_SAME_NET}, or correct the layer or the size of the input."
@@ -67,7 +67,7 @@ class Blobs:
         return store
 
 
-def _significant(shape: Shape) -> Shape:
+def significant(shape: Shape) -> Shape:
     """Axes of size 1 change no layout, and old files fill every shape up to four axes with them."""
     return tuple(size for size in shape if size != 1)
 

@@ -1,92 +1,19 @@
-"""Caffe's inference layers, each as nodes of the graph."""
+"""Caffe's layers, each as nodes of the graph."""
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
-from dlakit.base.arrays import Shape, ceil_div, shape_text
+from dlakit.base.arrays import ceil_div, shape_text
 from dlakit.base.caffe_schema import Message, enum_name
-from dlakit.frontends.emitter import CannotRun, Emitter, ceil_overhang, pair
-from dlakit.graph import ops
+from dlakit.frontends.caffe.convolution import convolution
+from dlakit.frontends.caffe.site import Site, per_axis
+from dlakit.frontends.emitter import CannotRun, ceil_overhang, pair
+from dlakit.graph import ops, training_ops
 from dlakit.graph.ops import ShapeError
-from dlakit.graph.parameters import Parameter
-
-
-@dataclass(frozen=True)
-class Site:
-    """One layer on its way into the graph."""
-
-    out: Emitter
-    layer: Message
-    bottoms: tuple[str, ...]
-    blob: Callable[[int, Shape], Parameter]
-    """Declares the layer's blob of that index."""
-
-    @property
-    def x(self) -> str:
-        self.expect_bottoms(1)
-        return self.bottoms[0]
-
-    @property
-    def shape(self) -> Shape:
-        return self.out.shapes[self.bottoms[0]]
-
-    def axis(self, axis: int) -> int:
-        return self.out.axis(axis, self.bottoms[0])
-
-    def expect_bottoms(self, *counts: int) -> None:
-        if len(self.bottoms) not in counts:
-            raise ShapeError(f"it takes {' or '.join(map(str, counts))} bottom(s), and has {len(self.bottoms)}")
-
-
-def _per_axis(settings: Message, field: str, stem: str, axes: int, default: int | None) -> list[int]:
-    """A size that is given once, once for each spatial axis, or as a height and a width."""
-    given = getattr(settings, field)
-    values = list(given) if not isinstance(given, int) else [given] if settings.HasField(field) else []
-    halves = [f"{stem}_h", f"{stem}_w"]
-    if stem and any(map(settings.HasField, halves)):
-        if values or axes != 2:
-            raise ShapeError(f"it takes either {field} or {' and '.join(halves)}, and those only for images")
-        return [getattr(settings, half) for half in halves]
-    if not values and default is not None:
-        values = [default]
-    if len(values) not in (1, axes):
-        raise ShapeError(f"it needs one {field}, or one for each of its {axes} spatial axes, and has {len(values)}")
-    return values if len(values) == axes else values * axes
-
-
-def _window(settings: Message, axes: int) -> ops.Window:
-    pad = pair(_per_axis(settings, "pad", "pad", axes, 0), 0)
-    dilation = _per_axis(settings, "dilation", "", axes, 1) if hasattr(settings, "dilation") else []
-    kernel = _per_axis(settings, "kernel_size", "kernel", axes, None)
-    stride = _per_axis(settings, "stride", "stride", axes, 1)
-    return ops.Window(pair(kernel, 1), pair(stride, 1), pair(dilation, 1), pad, pad)
-
-
-def _convolution(site: Site) -> list[str]:
-    settings, kind = site.layer.convolution_param, site.layer.type
-    if site.axis(settings.axis) != 1:
-        raise CannotRun(f"its channels are on axis {settings.axis}, and must be on axis 1")
-    channels, outputs, axes = site.shape[1], settings.num_output, len(site.shape) - 2
-    groups = channels if kind == "ConvolutionDepthwise" else settings.group
-
-    def apply(image: str) -> str:
-        window = _window(settings, axes)
-        if kind == "Im2col":
-            taps = math.prod(window.kernel)
-            picks = np.tile(np.eye(taps).reshape(taps, 1, *window.kernel), (channels, 1, 1, 1))
-            return site.out.add(ops.Conv(channels * taps, window, channels), image, weight=site.out.literal(picks))
-        op: ops.Op = (ops.ConvTranspose if kind == "Deconvolution" else ops.Conv)(outputs, window, groups)
-        op.output_shape(site.out.shapes[image])
-        first, second = (channels, outputs) if kind == "Deconvolution" else (outputs, channels)
-        weight = site.blob(0, (first, second // groups, *window.kernel))
-        return site.out.add(op, image, weight=weight, bias=site.blob(1, (outputs,)) if settings.bias_term else None)
-
-    return [site.out.as_image(bottom, apply) for bottom in site.bottoms]
 
 
 def _inner_product(site: Site) -> str:
@@ -97,30 +24,47 @@ def _inner_product(site: Site) -> str:
     return site.out.add(op, site.x, weight=weight, bias=site.blob(1, shape[:1]) if settings.bias_term else None)
 
 
-def _pool(site: Site, method: str, window: ops.Window, ceil: bool) -> str:
+def _pool_op(site: Site, method: str, window: ops.Window, ceil: bool) -> ops.Pool:
     if len(site.shape) != 4:
         raise ShapeError(f"it takes an N x C x H x W input, and has {shape_text(site.shape)}")
     if any(pad >= kernel for pad, kernel in zip(window.pad_before, window.kernel, strict=True)):
         raise ShapeError(f"its padding {window.pad_before} must be less than its kernel {window.kernel}")
     # Without padding, Caffe keeps even a window that starts after the image.
     overhang = ceil_overhang(window, site.shape[2:], drop_outside=any(window.pad_before)) if ceil else (0, 0)
-    op, add = ops.Pool("max" if method == "MAX" else "average", window, overhang), site.out.add
+    return ops.Pool("max" if method == "MAX" else "average", window, overhang)
+
+
+def _pool(site: Site, method: str, window: ops.Window, ceil: bool) -> str:
+    op, add = _pool_op(site, method, window, ceil), site.out.add
     if method != "STOCHASTIC":
         return add(op, site.x)
+    if site.training:
+        return add(training_ops.StochasticPool(op), site.x, site.noise(op.output_shape(site.shape)))
     # Outside training, this is the average with each element weighted by itself.
     squares = add(op, add(ops.Function("power", (2.0,)), site.x))
     divisor = add(ops.Function("power", (1.0, 1.0, float(np.finfo(np.float32).tiny))), add(op, site.x))
     return add(ops.Elementwise("div"), squares, divisor)
 
 
-def _pooling(site: Site) -> str:
+def _pooling(site: Site) -> list[str]:
     settings = site.layer.pooling_param
-    method = enum_name(settings, "pool")
-    if not settings.global_pooling:
-        return _pool(site, method, _window(settings, 2), enum_name(settings, "round_mode") == "CEIL")
-    if method == "STOCHASTIC":
-        return _pool(site, method, ops.Window(pair(site.shape[2:], 1)), False)
-    return site.out.add(ops.Reduce("max" if method == "MAX" else "mean", (2, 3)), site.x)
+    method, ceil = enum_name(settings, "pool"), enum_name(settings, "round_mode") == "CEIL"
+    window = ops.Window(pair(site.shape[2:], 1)) if settings.global_pooling else _pooling_window(settings)
+    if settings.global_pooling and method != "STOCHASTIC":
+        tops = [site.out.add(ops.Reduce("max" if method == "MAX" else "mean", (2, 3)), site.x)]
+    else:
+        tops = [_pool(site, method, window, ceil)]
+    if method == "MAX" and len(site.layer.top) == 2:
+        if not site.in_net:
+            raise CannotRun("its second top, the positions of the maxima, exists only in dlakit.compat.caffe")
+        tops.append(site.out.add(training_ops.PoolPositions(_pool_op(site, method, window, ceil)), site.x))
+    return tops
+
+
+def _pooling_window(settings: Message) -> ops.Window:
+    pad = pair(per_axis(settings, "pad", "pad", 2, 0), 0)
+    kernel, stride = per_axis(settings, "kernel_size", "kernel", 2, None), per_axis(settings, "stride", "stride", 2, 1)
+    return ops.Window(pair(kernel, 1), pair(stride, 1), (1, 1), pad, pad)
 
 
 def _pyramid(site: Site) -> str:
@@ -148,11 +92,34 @@ def _lrn(site: Site) -> str:
 
 
 def _batch_norm(site: Site) -> str:
-    settings, channels = site.layer.batch_norm_param, (site.shape[site.axis(1)],)
+    settings, add = site.layer.batch_norm_param, site.out.add
+    x = site.out.reshape(site.x, (-1, 1)) if len(site.shape) == 1 else site.x
+    shape = site.out.shapes[x]
+    channels = (shape[site.out.axis(1, x)],)
     mean, variance, count = site.blob(0, channels), site.blob(1, channels), site.blob(2, (1,))
-    if settings.HasField("use_global_stats") and not settings.use_global_stats:
-        return site.out.add(ops.Normalize((0, *range(2, len(site.shape))), settings.eps), site.x)
-    return site.out.add(ops.BatchNorm(settings.eps), site.x, mean=mean, variance=variance, count=count)
+    if settings.use_global_stats if settings.HasField("use_global_stats") else not site.training:
+        result = add(ops.BatchNorm(settings.eps), x, mean=mean, variance=variance, count=count)
+        return site.out.reshape(result, site.shape)
+    axes, terms = (0, *range(2, len(shape))), math.prod(shape) // channels[0]
+    batch_mean = add(ops.Reduce("mean", axes), x)
+    squares = add(ops.Function("power", (2.0,)), add(ops.Elementwise("sub"), x, batch_mean))
+    # The blobs are running sums, and the variance in them is the unbiased one.
+    news = (batch_mean, 1.0), (add(ops.Reduce("mean", axes), squares), terms / max(terms - 1, 1))
+    for index, (tensor, weight) in enumerate((*news, (site.out.constant(1.0), 1.0))):
+        blob = (mean, variance, count)[index]
+        parts = add(ops.Constant(blob.shape), value=blob), site.out.reshape(tensor, blob.shape)
+        site.updates[index] = add(ops.Elementwise("add", (settings.moving_average_fraction, weight)), *parts)
+    return site.out.reshape(add(ops.Normalize(axes, settings.eps), x), site.shape)
+
+
+def _dropout(site: Site) -> str:
+    ratio, add = site.layer.dropout_param.dropout_ratio, site.out.add
+    if not site.training:
+        return site.x
+    if not 0 <= ratio < 1:
+        raise ShapeError(f"its dropout_ratio must be from 0 to below 1, and is {ratio:g}")
+    kept = add(ops.Function("threshold", (ratio,)), site.noise(site.shape))
+    return add(ops.Elementwise("mul"), site.x, add(ops.Function("power", (1.0, 1 / (1 - ratio))), kept))
 
 
 def _scale_or_bias(site: Site) -> str:
@@ -307,16 +274,16 @@ LAYERS: dict[str, Callable[[Site], str | Sequence[str]]] = {
     "Bias": _scale_or_bias,
     "Clip": _one_node(_clip, "clip"),
     "Concat": _concat,
-    "Convolution": _convolution,
+    "Convolution": convolution,
     "Crop": _crop,
-    "Deconvolution": _convolution,
-    "Dropout": lambda site: site.x,
+    "Deconvolution": convolution,
+    "Dropout": _dropout,
     "ELU": _one_node(lambda p: _function("elu", p.alpha), "elu"),
     "Eltwise": _eltwise,
     "Embed": _embed,
     "Exp": _one_node(lambda p: _function("exp", p.scale * _log_of_base(p), p.shift * _log_of_base(p)), "exp"),
     "Flatten": _flatten,
-    "Im2col": _convolution,
+    "Im2col": convolution,
     "InnerProduct": _inner_product,
     "LRN": _lrn,
     "Log": _one_node(lambda p: _function("log", p.scale, p.shift, 1 / _log_of_base(p)), "log"),
@@ -338,7 +305,7 @@ LAYERS: dict[str, Callable[[Site], str | Sequence[str]]] = {
     "Threshold": _one_node(lambda p: _function("threshold", p.threshold), "threshold"),
     "Tile": _tile,
     # Forks added these for MobileNets. They need no fields of their own.
-    "ConvolutionDepthwise": _convolution,
-    "DepthwiseConvolution": _convolution,
+    "ConvolutionDepthwise": convolution,
+    "DepthwiseConvolution": convolution,
     "ReLU6": _one_node(lambda _: ops.Clip(0.0, 6.0)),
 }

@@ -8,13 +8,14 @@ from functools import partial
 from google.protobuf.message import DecodeError
 
 from dlakit.base.caffe_schema import Message, message_class
-from dlakit.base.errors import ModelError, UnsupportedError
+from dlakit.base.errors import ModelError
 from dlakit.base.files import PathLike
 from dlakit.base.notices import notice
 from dlakit.frontends.caffe.blobs import Blobs
 from dlakit.frontends.caffe.caffemodel import blob_array, read_weights
-from dlakit.frontends.caffe.layers import LAYERS, Site
-from dlakit.frontends.caffe.prototxt import Definition, is_included, read_definition
+from dlakit.frontends.caffe.layers import LAYERS
+from dlakit.frontends.caffe.prototxt import Definition, layers_of, read_definition
+from dlakit.frontends.caffe.site import Site
 from dlakit.frontends.emitter import Emitter, pruned
 from dlakit.frontends.inputs import Declared, InputShapes, resolve_inputs
 from dlakit.graph.batch import single_row
@@ -23,6 +24,7 @@ from dlakit.graph.ops import ShapeError
 from dlakit.graph.parameters import Store
 
 _SOURCES = {"Input", "Data", "DummyData", "HDF5Data", "ImageData", "MemoryData", "WindowData"}
+_CUT_OFF = "Replace them, or end the prototxt before them and do their work on the host."
 _SINKS = {"Silence", "HDF5Output"}
 # Layers that only score a net, with how many of their first bottoms are its predictions.
 _SCORES = {
@@ -84,36 +86,13 @@ def build_graph(definition: Definition, input_shapes: InputShapes | None = None)
 def _convert(step: _Step, out: Emitter, blobs: Blobs) -> None:
     if not step.bottoms:
         raise ShapeError("it has no bottom")
-    result = LAYERS[step.layer.type](Site(out, step.layer, step.bottoms, partial(blobs.declare, step.layer)))
-    results = [result] if isinstance(result, str) else result
-    if len(results) != len(step.tops):
-        raise ShapeError(f"it gives {len(results)} top(s), and names {len(step.tops)}")
-    for tensor, top in zip(results, step.tops, strict=True):
-        out.publish(tensor, top)
+    site = Site(out, step.layer, step.bottoms, partial(blobs.declare, step.layer))
+    site.publish(LAYERS[step.layer.type](site), step.tops)
 
 
 def _supported_layers(definition: Definition) -> list[Message]:
-    state = message_class("NetState")(level=definition.state.level, stage=definition.state.stage)
-    layers = [(layer, line) for layer, line in definition.layers if is_included(layer, state)]
-    known = {*LAYERS, *_SOURCES, *_SINKS, *_SCORES}
-    if unknown := [(layer, line) for layer, line in layers if layer.type not in known]:
-        spelt = {kind.replace("_", "").lower(): kind for kind in known}
-        lines = [
-            f"  line {line}: {layer.name} ({layer.type or 'no type'})"
-            + (f", which Caffe spells {kind}" if (kind := spelt.get(layer.type.replace("_", "").lower())) else "")
-            for layer, line in unknown
-        ]
-        raise UnsupportedError(
-            "\n".join(
-                [
-                    f"{len(unknown)} layer(s) are of unsupported types:",
-                    *lines,
-                    "Replace them, or end the prototxt before them and do their work on the host.",
-                ]
-            )
-        )
-    if definition.unknown_field:
-        raise definition.unknown_field
+    state = message_class("NetState")(level=definition.net.state.level, stage=definition.net.state.stage)
+    layers = layers_of(definition, state, {*LAYERS, *_SOURCES, *_SINKS, *_SCORES}, _CUT_OFF)
     for layer, line in layers:
         if layer.type in LAYERS and not layer.top:
             raise ModelError(f"{layer.name} ({layer.type}), on line {line}, has no top. Name its output.")

@@ -1,12 +1,13 @@
-"""Reads a net's definition from Caffe's text format."""
+"""Reads nets and solvers from Caffe's text format."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from google.protobuf import text_format
 
 from dlakit.base.caffe_schema import Message, message_class
-from dlakit.base.errors import FileError
+from dlakit.base.errors import FileError, UnsupportedError
 from dlakit.base.files import PathLike, read_bytes
 from dlakit.frontends.caffe.upgrade import input_layer, modern_layers
 
@@ -16,20 +17,19 @@ _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[{}<>\n]|\w+
 @dataclass(frozen=True)
 class Definition:
     layers: tuple[tuple[Message, int], ...]
-    """In modern form, each with the line on which it starts."""
-    state: Message
+    """In modern form, each with the line on which it starts, or 0 where that is not known."""
+    net: Message
     unknown_field: FileError | None
     """A field of some other Caffe. It is raised only after any unknown layers, which explain it better."""
 
 
 def read_definition(path: PathLike) -> Definition:
-    # Caffe takes any bytes in a comment, and so do we.
-    text = "\n".join(read_bytes(path).decode("utf-8-sig", errors="replace").splitlines())
+    text = _read_text(path)
     net, unknown_field = message_class("NetParameter")(), None
     try:
         text_format.Parse(text, net)
     except text_format.ParseError as error:
-        unknown_field = _parse_error(path, text, error)
+        unknown_field = _solver_for_net(path, text) or _parse_error(path, error)
         try:
             net.Clear()
             text_format.Parse(text, net, allow_unknown_field=True)
@@ -37,13 +37,52 @@ def read_definition(path: PathLike) -> Definition:
             raise unknown_field from None
     if not net.layer and not net.layers:
         raise unknown_field or FileError(f"{path} has no layers. Give the net's deploy prototxt.")
-    layers = list(zip(modern_layers(net), _layer_lines(text), strict=True))
+    return definition_of(net, _layer_lines(text), unknown_field)
+
+
+def definition_of(net: Message, lines: list[int] | None = None, unknown_field: FileError | None = None) -> Definition:
+    modern = modern_layers(net)
+    layers = list(zip(modern, lines or [0] * len(modern), strict=True))
     if net.input:
         layers.insert(0, (input_layer(net), 1))
-    return Definition(tuple(layers), net.state, unknown_field)
+    return Definition(tuple(layers), net, unknown_field)
 
 
-def is_included(layer: Message, state: Message) -> bool:
+def read_solver(path: PathLike) -> Message:
+    # The opencl branch calls device_id `device`.
+    text = re.sub(r"(?m)^(\s*device)(\s*:)", r"\1_id\2", _read_text(path))
+    try:
+        return text_format.Parse(text, message_class("SolverParameter")())
+    except text_format.ParseError as error:
+        if _layer_lines(text):
+            raise FileError(f"{path} is a net, not a solver. Give the solver's prototxt, which names it.") from None
+        raise _parse_error(path, error) from None
+
+
+def layers_of(
+    definition: Definition, state: Message, known: Collection[str], way_out: str
+) -> list[tuple[Message, int]]:
+    """The layers that the net has in this state, which must all be of known types."""
+    layers = [(layer, line) for layer, line in definition.layers if _is_included(layer, state)]
+    if unknown := [(layer, line) for layer, line in layers if layer.type not in known]:
+        spelt = {kind.replace("_", "").lower(): kind for kind in known}
+        lines = [
+            f"  {f'line {line}: ' if line else ''}{layer.name} ({layer.type or 'no type'})"
+            + (f", which Caffe spells {kind}" if (kind := spelt.get(layer.type.replace("_", "").lower())) else "")
+            for layer, line in unknown
+        ]
+        raise UnsupportedError("\n".join([f"{len(unknown)} layer(s) are of unsupported types:", *lines, way_out]))
+    if definition.unknown_field:
+        raise definition.unknown_field
+    return layers
+
+
+def _read_text(path: PathLike) -> str:
+    # Caffe takes any bytes in a comment, and so do we.
+    return "\n".join(read_bytes(path).decode("utf-8-sig", errors="replace").splitlines())
+
+
+def _is_included(layer: Message, state: Message) -> bool:
     """Whether the layer belongs to the net in this phase, level and set of stages."""
 
     def holds(rule: Message) -> bool:
@@ -74,10 +113,14 @@ def _layer_lines(text: str) -> list[int]:
     return lines
 
 
-def _parse_error(path: PathLike, text: str, error: text_format.ParseError) -> FileError:
+def _solver_for_net(path: PathLike, text: str) -> FileError | None:
     if re.search(r"(?m)^\s*(base_lr|max_iter|lr_policy)\s*:", text):
         net = re.search(r"""(?m)^\s*(?:train_)?net\s*:\s*["'](.*?)["']""", text)
         return FileError(f"{path} is a solver, not a net. Give the net's prototxt{f' ({net[1]})' if net else ''}.")
+    return None
+
+
+def _parse_error(path: PathLike, error: text_format.ParseError) -> FileError:
     where = f"{path}, line {error.GetLine()}" if error.GetLine() else f"{path}"
     reason = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error)).replace("caffe.", "").rstrip(".")[:200]
     way_out = "Correct it, or check that the file is a whole Caffe prototxt."

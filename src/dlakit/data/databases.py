@@ -1,0 +1,159 @@
+"""Caffe's LMDB databases, each record of which is a Datum."""
+
+import io
+import itertools
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import lmdb
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from dlakit.base.arrays import Array, Shape
+from dlakit.base.caffe_schema import Message, message_class
+from dlakit.base.errors import DataError, FileError, UnsupportedError
+from dlakit.base.files import PathLike
+from dlakit.base.progress import track
+from dlakit.data.columns import ArrayRows, Column
+from dlakit.data.pictures import read_picture
+from dlakit.data.preprocessing import Preprocessing
+
+_RECORDS_A_TRANSACTION = 1000
+_MAKE_IT = "Make it with `dlakit caffe convert_imageset` or `convert_mnist_data`."
+
+# LMDB lets a process open a database only once, and a train and a test net often share one.
+_opened: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
+
+
+class Database:
+    """For reading. It takes no lock, so it works in a read-only folder."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self._environment = _open(self.path)
+        self.count: int = self._environment.stat()["entries"]
+        if not self.count:
+            raise DataError(f"{path} holds no records. {_MAKE_IT}")
+
+    def records(self, start: int = 0) -> Iterator[Message]:
+        """In the order of their keys."""
+        datum = message_class("Datum")
+        try:
+            with self._environment.begin(buffers=True) as transaction:
+                for key, value in itertools.islice(transaction.cursor(), start, None):
+                    try:
+                        yield datum.FromString(value)
+                    except DecodeError:
+                        raise DataError(f"{self.path}: the record {bytes(key)!r} is not a Datum. {_MAKE_IT}") from None
+        except lmdb.Error as error:
+            raise FileError(f"{self.path} is damaged: {error}. Copy or make it again.") from None
+
+    def planes(self, datum: Message, channels: int | None = None) -> Array:
+        """Channels x height x width, as uint8 or float32. An encoded picture is decoded as BGR, or to `channels`."""
+        if datum.encoded:
+            return bgr_planes(read_picture(io.BytesIO(datum.data), f"a record of {self.path}"), channels)
+        values = np.frombuffer(datum.data, np.uint8) if datum.data else np.array(datum.float_data, np.float32)
+        shape = datum.channels, datum.height, datum.width
+        if min(shape) < 1 or values.size != shape[0] * shape[1] * shape[2]:
+            raise DataError(f"{self.path} has a Datum of {shape} that holds {values.size} values. {_MAKE_IT}")
+        return values.reshape(shape)
+
+
+def _open(folder: Path) -> Any:
+    file = folder / "data.mdb"
+    if not file.is_file():
+        if (folder / "CURRENT").exists():
+            raise UnsupportedError(f"{folder} is a LevelDB database, and dlakit reads only LMDB. {_MAKE_IT}")
+        raise FileError(
+            f"there is no LMDB at {folder.absolute()}. A net's paths count from the current folder. {_MAKE_IT}"
+        )
+    status = file.stat()
+    environment = _opened.get((status.st_dev, status.st_ino))
+    if environment is None:
+        try:
+            environment = lmdb.open(str(folder), readonly=True, lock=False)
+        except lmdb.Error as error:
+            reason = str(error).removeprefix(f"{folder}: ").rstrip(".")
+            raise FileError(
+                f"cannot open the LMDB {folder}: {reason}. Check that it is whole, and close it if you have it open."
+            ) from None
+        needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+        # Reading past the end of a mapped file would kill the process.
+        if status.st_size < needed:
+            environment.close()
+            raise FileError(f"{file} is truncated: it has {status.st_size:,} of {needed:,} bytes. Copy it again.")
+        _opened[status.st_dev, status.st_ino] = environment
+    return environment
+
+
+def bgr_planes(picture: Array, channels: int | None) -> Array:
+    """A picture as Caffe holds it: grey, or three planes with blue first."""
+    from PIL import Image
+
+    image = Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture)
+    if (channels or picture.shape[2]) == 1:
+        return np.asarray(image.convert("L"))[None]
+    return np.asarray(image.convert("RGB")).transpose(2, 0, 1)[::-1]
+
+
+def write_database(path: PathLike, records: Iterable[tuple[str, Message]]) -> int:
+    """Writes a new database, whole or not at all, and returns how many records it has."""
+    folder, count = Path(path), 0
+    if folder.exists():
+        raise FileError(f"cannot write {folder}: it exists already. Remove it, or give another name.")
+    if not folder.parent.is_dir():
+        raise FileError(f"cannot write {folder}: there is no folder {folder.parent}. Make it first.")
+    with tempfile.TemporaryDirectory(".partial", ".dlakit-", folder.parent) as scratch:
+        partial = Path(scratch) / "database"
+        pairs = ((key.encode(), datum.SerializeToString()) for key, datum in records)
+        try:
+            with lmdb.open(str(partial)) as environment:
+                while block := list(itertools.islice(pairs, _RECORDS_A_TRANSACTION)):
+                    # A record may take a page more than its size, and the tree's own pages need room too.
+                    used = (environment.info()["last_pgno"] + 64 + 2 * len(block)) * environment.stat()["psize"]
+                    environment.set_mapsize(used + 2 * sum(len(value) for _, value in block))
+                    with environment.begin(write=True) as transaction:
+                        transaction.cursor().putmulti(block)
+                    count += len(block)
+        except lmdb.Error as error:
+            raise FileError(f"cannot write {folder}: {error}. Check the free space.") from None
+        shutil.move(partial, folder)
+    return count
+
+
+class DatabaseRows(Column):
+    """Bytes are pictures, whose planes Caffe stores blue first. Floats are rows that are ready for the model."""
+
+    def __init__(self, path: Path, name: str, shape: Shape, preprocessing: Preprocessing | None) -> None:
+        self._database = Database(path)
+        # The first record stands for all of them, and is checked as an array would be.
+        first = ArrayRows(str(path), self._item(next(self._database.records()))[None], name, shape, preprocessing)
+        super().__init__(str(path), self._database.count, first.pictures)
+        self._row = (name, shape, preprocessing)
+
+    def labels(self) -> Array:
+        return np.array([datum.label for datum in track(self._database.records(), "Reading labels", self.count)])
+
+    def name(self, index: int) -> str:
+        return f"{self.source}[{index}]"
+
+    def items(self, indices: Array) -> Iterator[Array]:
+        wanted = set(indices.tolist())
+        for index, datum in enumerate(itertools.islice(self._database.records(), max(wanted, default=-1) + 1)):
+            if index in wanted:
+                item = self._item(datum)
+                if (item.dtype == np.uint8) != bool(self.pictures):
+                    raise DataError(f"{self.source} mixes records of bytes and of floats. {_MAKE_IT}")
+                yield from (
+                    [item] if self.pictures else ArrayRows(self.name(index), item[None], *self._row).items(np.arange(1))
+                )
+
+    def _item(self, datum: Message) -> Array:
+        planes = self._database.planes(datum)
+        if planes.dtype != np.uint8:
+            return planes
+        return (planes[[2, 1, 0, 3][: len(planes)]] if len(planes) in (3, 4) else planes).transpose(1, 2, 0)

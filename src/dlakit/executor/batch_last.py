@@ -1,0 +1,129 @@
+"""Convolution and its gradients, on images that lie in memory as C x H x W x N.
+
+Shapes stay N x C x H x W. With the rows innermost, every copy of patches moves long runs however small the image is,
+and a whole batch is one matrix product. NumPy's other operations keep that order, so it is set up only once.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dlakit.base.arrays import Shape
+from dlakit.devices import DeviceArray
+from dlakit.executor.sliding import patches, taps
+from dlakit.graph import ops
+
+# With fewer rows than this, NumPy's inner loops would be too short.
+_FEWEST_ROWS = 8
+# How many elements of patches are made at a time: what the cache holds, and what a small GPU can spare.
+_CPU_ELEMENTS = 1 << 18
+_DEVICE_ELEMENTS = 1 << 24
+# A narrower product would read the weights too often.
+_FEWEST_COLUMNS = 512
+
+_TO_MEMORY, _FROM_MEMORY = (1, 2, 3, 0), (3, 0, 1, 2)
+
+
+def is_batch_last(x: Any) -> bool:
+    if x.ndim != 4 or len(x) == 1 or x.size == len(x):
+        return False
+    return bool(x.view.strides[0] == 1 if isinstance(x, DeviceArray) else x.strides[0] == x.itemsize)
+
+
+def batch_last(x: Any) -> Any:
+    """The same image, with its rows innermost where that pays."""
+    if is_batch_last(x) or not _takes_rows_together(x):
+        return x
+    return x.transpose(_TO_MEMORY).copy().transpose(_FROM_MEMORY)
+
+
+def convolve(x: Any, weight: Any, window: ops.Window, groups: int) -> Any:
+    view = _patches(x, window)
+    kernels = weight.reshape(groups, len(weight) // groups, -1)
+    blocks = _line_blocks(x, view.shape)
+    if len(blocks) == 1:
+        result = kernels @ _columns(view, blocks[0], groups)
+    else:
+        result = np.concatenate([kernels @ _columns(view, lines, groups) for lines in blocks], 2)
+    return result.reshape(len(weight), *view.shape[3:]).transpose(_FROM_MEMORY)
+
+
+def weight_gradient(x: Any, gradient: Any, window: ops.Window, groups: int) -> Any:
+    """As groups x kernels x depth, given the gradient of the convolution's output."""
+    terms = _weight_terms(x, gradient, window, groups)
+    total = next(terms)
+    for term in terms:
+        total += term
+    return total
+
+
+def _weight_terms(x: Any, gradient: Any, window: ops.Window, groups: int) -> Iterator[Any]:
+    for rows in _row_blocks(x):
+        view, outputs = _patches(batch_last(x[rows]), window), _grouped(gradient[rows], groups)
+        for lines in _line_blocks(x, view.shape):
+            yield _flat(outputs[:, :, lines]) @ _columns(view, lines, groups).swapaxes(1, 2)
+
+
+def spread(x: Any, weight: Any, window: ops.Window, groups: int, sizes: Shape) -> Any:
+    """Each pixel adds a copy of the kernels to an image of `sizes`.
+
+    That is both transposed convolution, and the gradient of a convolution's input.
+    """
+    parts = [_spread_together(x[rows], weight, window, groups, sizes) for rows in _row_blocks(x)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _spread_together(x: Any, weight: Any, window: ops.Window, groups: int, sizes: Shape) -> Any:
+    kernels = weight.reshape(groups, len(weight) // groups, -1).swapaxes(1, 2)
+    pixels, channels, (rows, _, height, width) = _grouped(x, groups), groups * weight.shape[1], x.shape
+    if replace(window, dilation=(1, 1)) == ops.Window() and sizes == (height, width):
+        return (kernels @ _flat(pixels)).reshape(channels, *sizes, rows).transpose(_FROM_MEMORY)
+    padded = [window.pad_before[axis] + sizes[axis] + window.pad_after[axis] for axis in (0, 1)]
+    image = np.zeros_like(x[0], shape=(channels * padded[0] * padded[1] * rows,)).reshape(channels, *padded, rows)
+    image = image.transpose(_FROM_MEMORY)
+    for lines in _line_blocks(x, (channels, *window.kernel, height, width, rows)):
+        terms = (kernels @ _flat(pixels[:, :, lines])).reshape(channels, -1, lines.stop - lines.start, width, rows)
+        targets = taps(image[:, :, lines.start * window.stride[0] :], window, terms.shape[2:4])
+        for target, term in zip(targets, terms.transpose(1, 4, 0, 2, 3), strict=True):
+            target += term
+    top, left = window.pad_before
+    return image[:, :, top : top + sizes[0], left : left + sizes[1]]
+
+
+def _takes_rows_together(x: Any) -> bool:
+    return len(x) >= (2 if isinstance(x, DeviceArray) else _FEWEST_ROWS)
+
+
+def _row_blocks(x: Any) -> list[slice]:
+    return [slice(None)] if _takes_rows_together(x) else [slice(row, row + 1) for row in range(len(x))]
+
+
+def _line_blocks(x: Any, patches_shape: Shape) -> list[slice]:
+    channels, kernel_height, kernel_width, height, width, rows = patches_shape
+    budget = _DEVICE_ELEMENTS if isinstance(x, DeviceArray) else _CPU_ELEMENTS
+    columns = max(_FEWEST_COLUMNS, budget // (channels * kernel_height * kernel_width))
+    bounds = (*range(0, height, max(1, columns // (width * rows))), height)
+    return list(itertools.starmap(slice, itertools.pairwise(bounds)))
+
+
+def _patches(x: Any, window: ops.Window) -> Any:
+    return patches(x, window).transpose(1, 2, 3, 4, 5, 0)
+
+
+def _columns(view: Any, lines: slice, groups: int) -> Any:
+    block = view[:, :, :, lines]
+    columns = block.reshape(groups, -1, block.shape[3] * block.shape[4] * block.shape[5])
+    # The reshape nearly always copies. Where it does not, its view may overlap itself, which BLAS cannot take.
+    return columns if isinstance(columns, DeviceArray) else np.ascontiguousarray(columns)
+
+
+def _grouped(image: Any, groups: int) -> Any:
+    ordered = batch_last(image).transpose(_TO_MEMORY)
+    return ordered.reshape(groups, -1, *ordered.shape[1:])
+
+
+def _flat(grouped: Any) -> Any:
+    return grouped.reshape(*grouped.shape[:2], -1)

@@ -1,0 +1,152 @@
+"""One layer of a Caffe net as a graph of its own, with the layers that only a net has: losses above all."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from dlakit.base.arrays import Shape, shape_text
+from dlakit.base.caffe_schema import Message, enum_name
+from dlakit.data.means import read_blob
+from dlakit.frontends.caffe.layers import LAYERS
+from dlakit.frontends.caffe.site import Site
+from dlakit.frontends.emitter import Emitter
+from dlakit.graph import ops, training_ops
+from dlakit.graph.core import Graph, Layer
+from dlakit.graph.ops import ShapeError
+from dlakit.graph.parameters import Parameter
+
+
+@dataclass(frozen=True)
+class LayerGraph:
+    graph: Graph
+    """Its inputs are the layer's bottoms and then any noise, and its outputs are the layer's tops."""
+    blobs: tuple[Parameter, ...]
+    updates: Mapping[int, str]
+
+
+def layer_graph(layer: Message, bottoms: Sequence[Shape], training: bool) -> LayerGraph:
+    """A loss that names no top still has one."""
+    tops = [f"top {index}" for index in range(len(layer.top) or layer.type in LOSSES)]
+    out, blobs = Emitter(tops), {}
+
+    def declare(index: int, shape: Shape) -> Parameter:
+        if min(shape, default=1) < 1:
+            raise ShapeError(f"its blob {index} would be {shape_text(shape)}")
+        blobs[index] = Parameter(f"blob {index}", shape)
+        return blobs[index]
+
+    inputs = tuple(out.builder.add_input(f"bottom {index}", shape) for index, shape in enumerate(bottoms))
+    site = Site(out, layer, inputs, declare, in_net=True, training=training)
+    with out.layer(Layer(layer.name, layer.type)):
+        if bool(inputs) == (layer.type == "Parameter"):
+            raise ShapeError("it takes no bottom" if inputs else "it has no bottom")
+        site.publish(NET_LAYERS[layer.type](site), tops)
+    return LayerGraph(out.builder.finish(tops), tuple(blobs[index] for index in sorted(blobs)), site.updates)
+
+
+def _ignored(settings: Message) -> int | None:
+    return settings.ignore_label if settings.HasField("ignore_label") else None
+
+
+def _normalization(settings: Message, default: training_ops.Normalization) -> training_ops.Normalization:
+    if settings.HasField("normalization"):
+        return cast(training_ops.Normalization, enum_name(settings, "normalization").lower())
+    if settings.HasField("normalize"):
+        return "valid" if settings.normalize else "batch_size"
+    return default
+
+
+def _softmax_loss(site: Site) -> list[str]:
+    layer, bottoms = site.layer, list(site.bottoms)
+    weighted = layer.type == "InfogainLoss"
+    site.expect_bottoms(*((2, 3) if weighted else (2,)))
+    if weighted and len(bottoms) == 2:
+        if not layer.infogain_loss_param.source:
+            raise ShapeError("it needs its matrix, as a third bottom or as the source in its infogain_loss_param")
+        bottoms.append(site.out.constant(read_blob(layer.infogain_loss_param.source, "matrix")))
+    axis = site.axis((layer.infogain_loss_param if weighted else layer.softmax_param).axis)
+    op = training_ops.SoftmaxLoss(axis, _ignored(layer.loss_param), _normalization(layer.loss_param, "valid"))
+    loss = site.out.add(op, *bottoms)
+    return [loss, site.out.add(ops.Softmax(axis), bottoms[0])] if len(layer.top) > 1 else [loss]
+
+
+def _as_rows(site: Site, index: int = 0) -> str:
+    return site.out.reshape(site.bottoms[index], (site.shape[site.axis(0)], -1))
+
+
+def _class_loss(site: Site, op: training_ops.ClassScore) -> str:
+    site.expect_bottoms(2)
+    return site.out.add(op, _as_rows(site), site.bottoms[1])
+
+
+def _matched_rows(site: Site) -> list[str]:
+    first, second = (site.out.shapes[bottom] for bottom in site.bottoms[:2])
+    if first[:1] != second[:1] or math.prod(first) != math.prod(second):
+        raise ShapeError(f"its bottoms must match row for row, and are {shape_text(first)} and {shape_text(second)}")
+    return [_as_rows(site, index) for index in (0, 1)]
+
+
+def _euclidean_loss(site: Site) -> str:
+    site.expect_bottoms(2)
+    add = site.out.add
+    squares = add(ops.Function("power", (2.0,)), add(ops.Elementwise("sub"), *_matched_rows(site)))
+    return add(ops.Function("power", (1.0, 0.5 / site.shape[0])), add(ops.Reduce("sum", (0, 1), False), squares))
+
+
+def _sigmoid_loss(site: Site) -> str:
+    site.expect_bottoms(2)
+    settings = site.layer.loss_param
+    op = training_ops.SigmoidLoss(_ignored(settings), _normalization(settings, "batch_size"))
+    return site.out.add(op, *_matched_rows(site))
+
+
+def _contrastive_loss(site: Site) -> str:
+    site.expect_bottoms(3)
+    settings, differences = (
+        site.layer.contrastive_loss_param,
+        site.out.add(ops.Elementwise("sub"), *_matched_rows(site)),
+    )
+    op = training_ops.ContrastiveLoss(settings.margin, settings.legacy_version)
+    return site.out.add(op, differences, site.bottoms[2])
+
+
+def _accuracy(site: Site) -> list[str]:
+    site.expect_bottoms(2)
+    settings = site.layer.accuracy_param
+    axis, kinds = site.axis(settings.axis), (False, True) if len(site.layer.top) > 1 else (False,)
+    scores = (training_ops.Accuracy(axis, _ignored(settings), settings.top_k, by_class) for by_class in kinds)
+    return [site.out.add(op, *site.bottoms) for op in scores]
+
+
+def _take_rows(site: Site) -> list[str]:
+    """A Filter's last bottom has been turned into the indices of the rows that it keeps."""
+    site.expect_bottoms(2 if site.layer.type == "BatchReindex" else len(site.layer.top) + 1)
+    return [site.out.add(training_ops.TakeRows(), bottom, site.bottoms[-1]) for bottom in site.bottoms[:-1]]
+
+
+def _parameter(site: Site) -> str:
+    blob = site.blob(0, tuple(site.layer.parameter_param.shape.dim))
+    return site.out.add(ops.Constant(blob.shape), value=blob)
+
+
+LOSSES: dict[str, Callable[[Site], str | Sequence[str]]] = {
+    "ContrastiveLoss": _contrastive_loss,
+    "EuclideanLoss": _euclidean_loss,
+    "HingeLoss": lambda site: _class_loss(
+        site, training_ops.HingeLoss(squared=enum_name(site.layer.hinge_loss_param, "norm") == "L2")
+    ),
+    "InfogainLoss": _softmax_loss,
+    "MultinomialLogisticLoss": lambda site: _class_loss(site, training_ops.LikelihoodLoss()),
+    "SigmoidCrossEntropyLoss": _sigmoid_loss,
+    "SoftmaxWithLoss": _softmax_loss,
+}
+NET_LAYERS: dict[str, Callable[[Site], str | Sequence[str]]] = {
+    **LAYERS,
+    **LOSSES,
+    "Accuracy": _accuracy,
+    "BatchReindex": _take_rows,
+    "Filter": _take_rows,
+    "Parameter": _parameter,
+    "Silence": lambda site: [],
+}

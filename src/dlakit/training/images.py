@@ -1,0 +1,32 @@
+"""Image files and their lists, read as Caffe reads them."""
+
+from pathlib import Path
+
+import numpy as np
+
+from dlakit.base.arrays import Array, FloatArray
+from dlakit.data.databases import bgr_planes
+from dlakit.data.pictures import read_picture
+
+
+def read_planes(path: Path, colour: bool, height: int = 0, width: int = 0) -> Array:
+    """uint8, channels x height x width with blue first, and resized if both sizes are given."""
+    planes = bgr_planes(read_picture(path), 3 if colour else 1)
+    return np.rint(resampled(planes, height, width)).astype(np.uint8) if height and width else planes
+
+
+def resampled(planes: Array, height: int, width: int, order: int = 1) -> FloatArray:
+    """Bilinear by default, and with no smoothing when it shrinks: that is what Caffe's models were trained on."""
+    from PIL import Image
+
+    if planes.shape[1:] == (height, width):
+        return planes.astype(np.float32)
+    method = {0: Image.Resampling.NEAREST, 1: Image.Resampling.BILINEAR}.get(order, Image.Resampling.BICUBIC)
+    images = (Image.fromarray(plane.astype(np.float32)) for plane in planes)
+    whole = Image.Transform.EXTENT, (0, 0, planes.shape[2], planes.shape[1])
+    return np.stack([np.asarray(image.transform((width, height), *whole, method)) for image in images])
+
+
+def listed_path(root: str, file: str) -> Path:
+    """Caffe joins the two as text. A root that is a folder works here even without its last slash."""
+    return Path(f"{root}/{file}" if root and Path(root).is_dir() else root + file)

@@ -1,0 +1,293 @@
+"""The training loop, with its tests, log and snapshots."""
+
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from dlakit.base.arrays import Array
+from dlakit.base.caffe_schema import Message, message_class
+from dlakit.base.errors import Error, FileError, ModelError
+from dlakit.base.files import PathLike, read_bytes, write_bytes
+from dlakit.devices import Device, as_floats, to_host
+from dlakit.frontends.caffe.caffemodel import blob_array
+from dlakit.frontends.caffe.prototxt import Definition, definition_of
+from dlakit.training.blob import Blob
+from dlakit.training.files import blob_message, load_weights, make_net, refuse_hdf5, save_weights, share_weights
+from dlakit.training.log import log, output_text
+from dlakit.training.net import Learnable, Net
+from dlakit.training.settings import check_snapshot_folder
+from dlakit.training.updates import POLICIES, RULES, steps_passed
+
+Request = Literal["stop", "snapshot"]
+
+
+class DivergedError(Error):
+    """The loss is no longer a finite number."""
+
+
+class Solver:
+    def __init__(self, settings: Message, device: Device, generator: np.random.Generator) -> None:
+        """A random_seed in the settings takes the generator's place."""
+        if settings.snapshot:
+            check_snapshot_folder(settings)
+        if settings.random_seed >= 0:
+            generator = np.random.default_rng(settings.random_seed)
+        self.settings, self.iteration = settings, 0
+        self.requests: deque[Request] = deque()
+        """Signal handlers add to these, which are seen to after the present iteration or test batch."""
+        self.on_start: list[Callable[[], object]] = []
+        self.on_gradients: list[Callable[[], object]] = []
+        self._stopped = False
+        self._losses: deque[float] = deque(maxlen=settings.average_loss)
+        self._last_display = time.perf_counter(), 0
+        self._last_snapshot: int | None = None
+
+        state = message_class("NetState")
+        train, tests = _net_sources(settings)
+        self.net = make_net(train, [state(phase="TRAIN"), settings.train_state], device, generator)
+        self.test_nets = [
+            make_net(source, [state(phase="TEST"), *settings.test_state[index : index + 1]], device, generator)
+            for index, source in enumerate(tests)
+        ]
+        for net in self.test_nets:
+            share_weights(net, self.net)
+        self._rule = RULES[settings.type]
+        self._histories = [
+            [Blob(learnable.blob.shape) for learnable in self.net.learnables] for _ in range(self._rule.histories)
+        ]
+        weights = [path.strip() for paths in settings.weights for path in paths.split(",")]
+        for path in weights:
+            log(f"Finetuning from {path}")
+        own = self.net.layers_with_blobs().keys()
+        for net in (self.net, *(net for net in self.test_nets if net.layers_with_blobs().keys() - own)):
+            load_weights(net, weights)
+
+    def solve(self) -> None:
+        """Trains until max_iter, or until it is asked to stop."""
+        settings = self.settings
+        if settings.snapshot_after_train:
+            check_snapshot_folder(settings)
+        if settings.max_iter > self.iteration and not any(step.needs_backward for step in self.net.steps):
+            raise ModelError(
+                "the net has nothing to train: no loss depends on a blob that learns. "
+                "Give the solver the net for training, with its loss layer."
+            )
+        log(f"Solving {self.net.name}")
+        log(f"Learning Rate Policy: {settings.lr_policy}")
+        self.step(settings.max_iter - self.iteration)
+        if settings.snapshot_after_train and self._last_snapshot != self.iteration:
+            self.snapshot()
+        if self._stopped:
+            log("Optimization stopped early.")
+            return
+        if self._is_due(settings.display):
+            self._losses.append(self._finite(self.net.forward()))
+            log(f"Iteration {self.iteration}, loss = {statistics.fmean(self._losses):g}")
+        if self._is_due(settings.test_interval):
+            self._test_all()
+        log("Optimization Done.")
+
+    def step(self, count: int) -> None:
+        settings, net = self.settings, self.net
+        self._losses.clear()
+        self._stopped = False
+        for _ in range(count):
+            if self._is_due(settings.test_interval) and (self.iteration or settings.test_initialization):
+                self._test_all()
+            if self._stopped:
+                return
+            net.clear_gradients()
+            for callback in self.on_start:
+                callback()
+            loss = 0.0
+            for _ in range(settings.iter_size):
+                loss += self._finite(net.forward()) / settings.iter_size
+                net.backward()
+            self._losses.append(loss)
+            if self._is_due(settings.display):
+                self._display()
+            for callback in self.on_gradients:
+                callback()
+            self.apply_update()
+            if self._is_due(settings.snapshot):
+                self.snapshot()
+            self._see_to_requests()
+            if self._stopped:
+                return
+
+    @property
+    def rate(self) -> float:
+        return float(self.settings.base_lr * POLICIES[self.settings.lr_policy](self.settings, self.iteration))
+
+    def apply_update(self) -> None:
+        """Turns the gradients into steps, takes them, and counts the iteration."""
+        settings, rate = self.settings, self.rate
+        if settings.lr_policy == "multistep" and self.iteration in settings.stepvalue:
+            log(f"MultiStep Status: Iteration {self.iteration}, step = {steps_passed(settings, self.iteration)}")
+        if self._is_due(settings.display):
+            log(f"Iteration {self.iteration}, lr = {rate:g}")
+        with np.errstate(all="ignore"):
+            factor = self._clipping_factor() / settings.iter_size
+            for learnable, *histories in zip(self.net.learnables, *self._histories, strict=True):
+                if learnable.spec.lr_mult:
+                    self._update(learnable, histories, rate, factor)
+        self.iteration += 1
+
+    def _clipping_factor(self) -> float:
+        limit: float = self.settings.clip_gradients
+        if limit < 0:
+            return 1.0
+        gradients = (learnable.blob.gradients.borrow(self.net.context.device) for learnable in self.net.learnables)
+        norm = math.sqrt(float(sum(np.square(gradient).sum() for gradient in gradients)))
+        if norm <= limit:
+            return 1.0
+        log(
+            f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) by scale factor {limit / norm:g}"
+        )
+        return limit / norm
+
+    def _update(self, learnable: Learnable, histories: Sequence[Blob], rate: float, factor: float) -> None:
+        settings, device, blob = self.settings, self.net.context.device, learnable.blob
+        values, gradient = blob.values.borrow(device), blob.gradients.borrow(device)
+        if factor != 1:
+            gradient = gradient * factor
+        if decay := settings.weight_decay * learnable.spec.decay_mult:
+            gradient = gradient + decay * (values if settings.regularization_type == "L2" else np.sign(values))
+        kept = (history.values.borrow(device) for history in histories)
+        step = as_floats(self._rule.step(settings, self.iteration, rate * learnable.spec.lr_mult, gradient, *kept))
+        values -= step
+        blob.gradients.assign(step)
+
+    def _finite(self, loss: float) -> float:
+        if not math.isfinite(loss):
+            raise DivergedError(
+                f"training stopped at iteration {self.iteration}, where the loss is {loss}. The first layer at fault "
+                f"is {self.net.first_fault()}. Check the data and that layer; if they are right, lower base_lr or set "
+                "clip_gradients."
+            )
+        return loss
+
+    def _is_due(self, interval: int) -> bool:
+        return interval > 0 and self.iteration % interval == 0
+
+    def _see_to_requests(self) -> None:
+        while self.requests:
+            if self.requests.popleft() == "stop":
+                self._stopped = True
+            elif self._last_snapshot != self.iteration:
+                self.snapshot()
+
+    def _display(self) -> None:
+        now = time.perf_counter(), self.iteration
+        seconds, iterations = now[0] - self._last_display[0], now[1] - self._last_display[1]
+        self._last_display = now
+        if self.settings.debug_info:
+            self.net.log_magnitudes()
+        pace = f"{iterations / seconds:g} iter/s, {seconds:g}s/{self.settings.display} iters"
+        log(f"Iteration {self.iteration} ({pace}), loss = {statistics.fmean(self._losses):g}")
+        for number, text in enumerate(output_texts(self.net, output_values(self.net))):
+            log(f"    Train net output #{number}: {text}")
+
+    def _test_all(self) -> None:
+        for index, (net, batches) in enumerate(zip(self.test_nets, self.settings.test_iter, strict=True)):
+            log(f"Iteration {self.iteration}, Testing net (#{index})")
+            means = Means(net, batches)
+            for _ in range(batches):
+                self._see_to_requests()
+                if self._stopped:
+                    log("Test interrupted.")
+                    return
+                means.add_batch()
+            if self.settings.test_compute_loss:
+                log(f"Test loss: {means.loss:g}")
+            for number, text in enumerate(output_texts(net, means.outputs)):
+                log(f"    Test net output #{number}: {text}")
+
+    def snapshot(self) -> None:
+        """The weights come first, so a state never names a file that is not whole."""
+        stem = f"{self.settings.snapshot_prefix}_iter_{self.iteration}"
+        log(f"Snapshotting to binary proto file {stem}.caffemodel")
+        save_weights(self.net, f"{stem}.caffemodel", self.settings.snapshot_diff)
+        state = message_class("SolverState")(
+            iter=self.iteration,
+            learned_net=f"{stem}.caffemodel",
+            current_step=steps_passed(self.settings, max(self.iteration - 1, 0)),
+            history=[blob_message(blob.values.borrow(self.net.context.device)) for blob in self._all_histories()],
+        )
+        log(f"Snapshotting solver state to binary proto file {stem}.solverstate")
+        write_bytes(f"{stem}.solverstate", state.SerializeToString())
+        self._last_snapshot = self.iteration
+
+    def restore(self, path: PathLike) -> None:
+        refuse_hdf5(path)
+        log(f"Restoring previous solver status from {path}")
+        refusal = FileError(f"{path} is not a whole solver state. Give a .solverstate file; a caffemodel is weights.")
+        try:
+            state = message_class("SolverState").FromString(read_bytes(path))
+            arrays = list(map(blob_array, state.history))
+        except DecodeError:
+            raise refusal from None
+        if not state.HasField("iter") or not isinstance(state.learned_net, str):
+            raise refusal
+        blobs = self._all_histories()
+        if [array.size for array in arrays] != [blob.count for blob in blobs]:
+            raise ModelError(
+                f"the {len(arrays)} history blobs of {path} do not match the {len(blobs)} that {self.settings.type} "
+                "keeps for this net. Resume with the solver and net that wrote it, or start from its weights."
+            )
+        if state.learned_net:
+            # The path counts from wherever training ran, and a snapshot is often moved together with its weights.
+            named = Path(state.learned_net)
+            beside = Path(path).parent / named.name
+            load_weights(self.net, [beside if beside.exists() else named])
+        for blob, array in zip(blobs, arrays, strict=True):
+            blob.values.assign(array.reshape(blob.shape))
+        self.iteration, self._last_snapshot = state.iter, None
+        self._last_display = time.perf_counter(), state.iter
+
+    def _all_histories(self) -> list[Blob]:
+        return [blob for blobs in self._histories for blob in blobs]
+
+
+class Means:
+    """The loss and the outputs of a net, averaged over a number of batches."""
+
+    def __init__(self, net: Net, batches: int) -> None:
+        self._net, self._batches = net, batches
+        self.loss = 0.0
+        self.outputs: dict[str, Array] = {}
+
+    def add_batch(self) -> dict[str, Array]:
+        """Returns the batch's own outputs."""
+        self.loss += self._net.forward() / self._batches
+        found = output_values(self._net)
+        for name, values in found.items():
+            if self.outputs.setdefault(name, np.zeros(values.shape)).shape != values.shape:
+                raise ModelError(f"the output {name!r} changes its size between batches. End it in a Silence layer.")
+            self.outputs[name] += values / self._batches
+        return found
+
+
+def output_values(net: Net) -> dict[str, Array]:
+    tensors = {name: net.versions[name].blob.values for name in net.outputs}
+    return {name: to_host(tensor.borrow(net.context.device)).astype(float).ravel() for name, tensor in tensors.items()}
+
+
+def output_texts(net: Net, outputs: Mapping[str, Array]) -> Iterator[str]:
+    for name, values in outputs.items():
+        yield from (output_text(name, value, net.versions[name].loss_weight) for value in values)
+
+
+def _net_sources(settings: Message) -> tuple[str | Definition, list[str | Definition]]:
+    """The net to train, and those to test. Where test_iter counts more than are listed, the first serves again."""
+    inline = next(filter(settings.HasField, ("net_param", "train_net_param")), None)
+    train = definition_of(getattr(settings, inline)) if inline else settings.net or settings.train_net
+    tests = [*map(definition_of, settings.test_net_param), *settings.test_net]
+    return train, tests + [train] * (len(settings.test_iter) - len(tests))
