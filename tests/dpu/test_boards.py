@@ -130,12 +130,15 @@ def test_eval_rounds_the_pictures(data):
     assert command(*arguments, "--pixel-scale", "1/255", "--json").json["top1"] == 0.9864
 
 
-def test_run_compares_with_a_boards_buffer(tmp_path, folder, logits):
+def test_run_compares_with_a_boards_buffer_or_region(tmp_path, folder, logits):
     (tmp_path / "logits.bin").write_bytes(logits)
-    arguments = folder / "dpu_cf_mobilenetv2.elf", folder / "input.bin", "--expect", tmp_path / "logits.bin"
-    (result,) = command("run", *arguments, "--json").json
-    assert result["expect"]["matches"]
-    assert result["top"][0]["class"] == np.frombuffer(logits, np.int8).argmax()
+    arguments = "run", folder / "dpu_cf_mobilenetv2.elf", folder / "input.bin", "--expect"
+    for expected in (tmp_path / "logits.bin", folder / "output.bin"):
+        (result,) = command(*arguments, expected, "--json").json
+        assert result["expect"]["matches"]
+        assert result["top"][0]["class"] == np.frombuffer(logits, np.int8).argmax()
+    (tmp_path / "wrong.bin").write_bytes(bytes(0x500) + logits[:-1] + b"\x7f")
+    assert "byte 999" in command(*arguments, tmp_path / "wrong.bin").refusal
 
 
 def test_one_custom_operator_gives_one_answer_in_three_versions(data):
@@ -174,3 +177,14 @@ def test_pointpillars_passes_both_inputs_through_its_custom_operator(data):
     outputs = program.run({"VoxelNet__input_0_fix": points, "VoxelNet__input_1": places})
     for values in outputs.values():
         assert len(np.unique(values[0, :50, :60, 0])) > len(np.unique(values[0, 150:200, 140:170:2, 0])) > 0
+
+
+def test_photographs_with_the_mean_that_the_file_notes(data, folder):
+    path, images = folder / "dpu_cf_mobilenetv2.elf", data / "images/imagenet"
+    mean = command("inspect", path, "--json").json["noted_mean"]
+    assert mean == "104,117,123"
+    labels = dict(line.split() for line in (images / "test_labels.txt").read_text().splitlines())
+    files = sorted((images / "test").iterdir())[:20]
+    results = command("run", path, *files, "--mean", mean, "--std", "255", "--short-side", "256", "--json").json
+    hits = [result["top"][0]["class"] == int(labels[file.name]) for result, file in zip(results, files, strict=True)]
+    assert sum(hits) >= 14

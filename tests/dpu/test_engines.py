@@ -136,7 +136,10 @@ def test_max_reduce(isa):
     image, shape = numbers(1, 40, CHANNELS), {"length": 2, "channel_group": WORDS}
     code = [
         [op("POOLINIT", pool_type=2, **STEPS), op("POOL", bank_id_out=8, reduce_w=20, **shape)],
-        [op("ALUINIT", exec_mode=5, kernel_w=20, stride_w=20, **shape, **STEPS), op("ALU", bank_id_out=8)],
+        [
+            op("ALUINIT", exec_mode=5, channel_offset=3, kernel_w=20, stride_w=20, **shape, **STEPS),
+            op("ALU", bank_id_out=8),
+        ],
     ][isa]
     np.testing.assert_array_equal(layer(isa, code, image, 1, 2), image.reshape(1, 2, 20, CHANNELS).max(2))
 

@@ -79,7 +79,7 @@ def test_reset_clears_the_interrupt_and_holds_the_core():
     chip.write_register(0x220, 1)
     chip.write_register(0x004, 0)
     assert not chip.interrupt
-    with pytest.raises(dlakit.Error, match="core 0 is started while it is held in reset. Write all ones to 0x004"):
+    with pytest.raises(dlakit.Error, match=r"core 0 is started while it is held in reset\. Write all ones to 0x004"):
         chip.write_register(0x220, 1)
     chip.write_register(0x004, 0xFFFFFFFF)
     chip.write_register(0x220, 1)

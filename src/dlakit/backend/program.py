@@ -145,6 +145,10 @@ class Program(ABC):
             "Pass --pixel-scale, --mean, --std and --channel-order, or give it an array."
         )
 
+    def _output_in_dump(self, dump: bytes) -> bytes:
+        """The buffer of the first output, if a board's file holds more memory than that. Otherwise the file."""
+        return dump
+
     def _probe(self, batch: Batch) -> dict[str, Probed]:
         """The intermediate tensors of one row, by name, in the order in which they are computed."""
         raise UnsupportedError(

@@ -32,7 +32,7 @@ _CONFIGURABLE = {
     "depthwise_relu6": 57,
     "depthwise_rows": 58,
 }
-_DEPTHS = slice(26, 29)
+_MEANS, _DEPTHS = slice(6, 9), slice(26, 29)
 _FIRST_ABI, _LAST_ABI = 0x20000, 0x20001
 _DEBUG_MODE = 1
 _INPUT, _OUTPUT = 2, 4
@@ -63,7 +63,8 @@ def read_elf(data: bytes) -> Network:
         raise UnsupportedError(f"its kernels are for different DPUs: {names}. Load each one's own .elf file.")
     inputs = tuple(placed.value for subgraph in subgraphs for placed in subgraph.inputs)
     outputs = tuple(placed.value for subgraph in subgraphs for placed in subgraph.outputs)
-    return Network("elf", architectures.pop(), inputs, outputs, tuple(subgraphs))
+    means = tuple(to_signed(mean, 32) for mean in _words(next(iter(kernels.values()))["metadata"])[_MEANS])
+    return Network("elf", architectures.pop(), inputs, outputs, tuple(subgraphs), means if any(means) else ())
 
 
 def _kernels(data: bytes) -> dict[str, dict[str, bytes]]:

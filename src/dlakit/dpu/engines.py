@@ -127,6 +127,7 @@ def _alu(c: Columns) -> Array:
     c.require(~sigmoid | (c["shift_bias"] <= 17), "has a hard sigmoid with shift_bias {}", c["shift_bias"])
     c.fits_bank("its weights", weighted * taps * c["channel_group"] << (mode == _ALU_WIDE))
     c["act_type"] = weighted * c["act_type"]
+    c["channel_offset"] = (mode != _ALU_REDUCE) * c["channel_offset"]
     _unpad(c, mode == _ALU_REDUCE)
     factor = _signed_byte(c["multi_factor"])
     choices: list[Settings] = [

@@ -55,6 +55,13 @@ def _fixed_hard_sigmoid(operator: HostOperator, x: Array) -> Array:
     return np.asarray(np.clip(steps * 2731, 0, 2**32) * 2.0 ** -a["shift_hsigmoid"] * operator.output.scale)
 
 
+def _softmax(operator: HostOperator, x: Array) -> Array:
+    """In steps that C repeats to the bit: NumPy's float32 exponential and pairwise sum vary with the processor."""
+    axis = operator.attributes.get("axis", -1)
+    powers = np.exp(x - x.max(axis, keepdims=True), dtype=np.float64).astype(np.float32)
+    return np.asarray(powers / np.cumsum(powers, axis).take([-1], axis))
+
+
 def _window(operator: HostOperator, x: Array) -> tuple[ops.Window, ops.Pair]:
     """The window, and how far it passes the padding. The file's pairs are (width, height)."""
     a, sizes = operator.attributes, x.shape[1:3]
@@ -184,7 +191,7 @@ FUNCTIONS: dict[str, Function] = {
     "relu": _always(ops.Relu()),
     "relu6": _always(ops.Clip(0, 6)),
     "resize": _resize,
-    "softmax": _by_executor(lambda a: ops.Softmax(a.get("axis", -1))),
+    "softmax": _softmax,
     "stack": lambda operator, *inputs: np.stack(inputs, operator.attributes["axis"]),
     "swish": _always(ops.Function("silu")),
 }

@@ -19,6 +19,7 @@ def listing(network: Network, codes: Sequence[Sequence[Code]], disassemble: bool
     listed: dict[str, Any] = {
         "format": network.format,
         "fingerprint": f"{network.architecture.fingerprint:#x}",
+        "noted_mean": ",".join(map(str, network.means)) or None,
         "subgraphs": [_summary(*entry) for entry in paired],
         "regions": [
             {"step": step, "region": f"REG_{region}", "size": size, "holds": _holds(subgraph, region)}

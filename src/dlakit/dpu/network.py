@@ -104,6 +104,8 @@ class Network:
     outputs: tuple[Value, ...]
     steps: tuple[Subgraph | HostOperator, ...]
     """In an order that can run. They pass tensors to one another by name."""
+    means: tuple[int, ...] = ()
+    """Those of a Caffe model's channels, where an ELF notes them. The DPU does not subtract them."""
 
 
 def dense_strides(shape: Shape) -> Shape:

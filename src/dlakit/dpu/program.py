@@ -133,6 +133,15 @@ class DpuProgram(Program):
         logits = real(tensors[self._logits.name], self._logits) if self._logits else None
         return Execution([tensors[value.name].tobytes() for value in network.outputs], logits)
 
+    def _output_in_dump(self, dump: bytes) -> bytes:
+        """A dump of the output's region, from its base address."""
+        output = self._network.outputs[0]
+        for step in self._network.steps:
+            for placed in step.outputs if isinstance(step, Subgraph) else ():
+                if placed.value == output and len(dump) >= placed.end:
+                    return placed.view(np.frombuffer(dump, np.uint8)).tobytes()
+        return dump
+
     def _listing(self, disassemble: bool) -> dict[str, Any]:
         codes = [[routine.code for routine in step.routines] for step in self._steps if isinstance(step, Job)]
         return listing(self._network, codes, disassemble)
