@@ -78,6 +78,12 @@ def measure(
     return Measurements(ranges, windows, peaks)
 
 
+def with_headroom(seen: Range, count: int) -> Range:
+    """The range of a few values says little of the next one's, so it grows by up to half."""
+    factor = 1 + min(0.5, 2 / math.sqrt(count))
+    return Range(seen.low * factor, seen.high * factor)
+
+
 def _require_finite(graph: Graph, tensor: str, extremes: Range) -> None:
     if not math.isfinite(extremes.high - extremes.low):
         where = graph.producers[tensor].layer if tensor in graph.producers else "the input"

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import dlakit
 from support.commands import dlakit as command
 from support.networks import seeded_caffemodel
+from support.sketches import reference_outputs
 
 IMAGENET = [
     "--pixel-scale",
@@ -60,6 +62,13 @@ def test_cifar_resnet_keeps_its_accuracy(data, tmp_path, source):
     assert abs(command("eval", program, pictures, "--json").json["top1"] - baseline) <= 0.01
 
 
+def central_crop(file):
+    pixels = np.asarray(Image.open(file).convert("RGB"))
+    top, left = ((size - 224) // 2 for size in pixels.shape[:2])
+    values = (pixels[top : top + 224, left : left + 224] / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    return values.transpose(2, 0, 1).astype(np.float32)
+
+
 @pytest.mark.parametrize(("name", "most_lost"), [("resnet18", 3), ("resnet50", 8)])
 def test_imagenet_resnets_keep_their_accuracy(data, tmp_path, full_size_model, name, most_lost):
     """Of 500 photographs: 0.6 and 1.6 points."""
@@ -68,18 +77,17 @@ def test_imagenet_resnets_keep_their_accuracy(data, tmp_path, full_size_model, n
     assert command("compile", model, "--target", "nv_small", *IMAGENET, *calibration, "-o", program).text
     labels = dict(line.split() for line in (photographs / "test_labels.txt").read_text().splitlines())
     files, wanted = [photographs / "test" / file for file in labels], np.array(list(labels.values()), int)
-    baseline, found = (
-        np.array([row["top"][0]["class"] for row in command("run", *network, *files, "--json").json])
-        for network in ([model, *IMAGENET], [program])
-    )
+    found = np.array([row["top"][0]["class"] for row in command("run", program, *files, "--json").json])
+    (scores,) = reference_outputs(model, {"input": np.stack([central_crop(file) for file in files])}).values()
+    baseline = scores.argmax(axis=1)
     assert (found == baseline).mean() >= 0.9
     assert (baseline == wanted).sum() - (found == wanted).sum() <= most_lost
 
 
-def worst_own_error(prototxt, weights, scratch, *, shape=None, fallback=False):
+def worst_own_error(prototxt, weights, scratch, *, shape=None, fallback=False, calibration_rows=4):
     """On a row that calibration did not see. NVIDIA's int8 softmax is left out: it truncates to steps of 1/127."""
     model = dlakit.load_model(prototxt, weights=weights, input_shapes=shape and {"data": shape})
-    rows = np.random.default_rng(1).standard_normal((5, *model.inputs[0].shape[1:]), np.float32)
+    rows = np.random.default_rng(1).standard_normal((1 + calibration_rows, *model.inputs[0].shape[1:]), np.float32)
     dlakit.compile(model, target="nv_small", calibration=rows[1:], allow_fallback=fallback).save(scratch / "net.nvdla")
     np.save(scratch / "row.npy", rows[:1])
     resized = ["--input-shape", "data:" + "x".join(map(str, shape))] if shape else []
@@ -125,7 +133,8 @@ def test_mtcnn(data, tmp_path, stage):
         data / f"caffe/prototxt/mtcnn_det{stage}.prototxt",
         data / f"caffe/trained/mtcnn/mtcnn_det{stage}.caffemodel",
     )
-    assert worst_own_error(prototxt, weights, tmp_path) <= 0.05
+    # These take patches of as few as 12 x 12 pixels, so four rows would show each layer only a handful of values.
+    assert worst_own_error(prototxt, weights, tmp_path, calibration_rows=256) <= 0.05
 
 
 def test_mtcnn_on_a_whole_picture_falls_back_for_its_spatial_softmax_alone(data, tmp_path):

@@ -13,11 +13,12 @@ from dlakit.graph.core import Node
 from dlakit.graph.parameters import Store
 from dlakit.nvdla.compiler import fixed_point, half_float
 from dlakit.nvdla.compiler.lowering import HostPiece
+from dlakit.nvdla.compiler.measuring import last_pooled
 from dlakit.nvdla.compiler.memory import Area
 from dlakit.nvdla.compiler.operations import PIXEL_FORMATS, Constants, Operations
 from dlakit.nvdla.compiler.passes import Pass, SdpPass
 from dlakit.nvdla.compiler.planning import Plan
-from dlakit.nvdla.compiler.scales import Scales, last_pooled
+from dlakit.nvdla.compiler.scales import Scales
 from dlakit.nvdla.compiler.tiling import Tile
 from dlakit.nvdla.compiler.views import View
 from dlakit.nvdla.loadable.builder import Chain, HostTask, Region, Softmax, Stage, build_loadable

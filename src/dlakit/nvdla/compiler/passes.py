@@ -106,3 +106,14 @@ class Schedule:
     """Those deciding tensors whose zero point must be 0."""
     pins: Mapping[str, ops.FakeQuantize]
     """Those deciding tensors whose scale and zero point the model gives."""
+
+    @property
+    def encoded(self) -> list[str]:
+        """The tensors that have the target's precision at some point, in memory or on the way to the PDP."""
+        results = [step.result for step in self.passes if isinstance(step, SdpPass)]
+        return [name for name in dict.fromkeys((*self.complete, *results)) if name not in self.floats]
+
+    @property
+    def table_inputs(self) -> list[str]:
+        """The tensors that the SDP looks up. They may never reach memory, but the tables must cover their ranges."""
+        return [step.curve.inputs[0] for step in self.passes if isinstance(step, SdpPass) and step.curve]
