@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 # Modules beside this one, each with a function `measure`.
-BENCHMARKS = ["resnet50", "dpu_mobilenet"]
+BENCHMARKS = ["resnet50", "dpu_mobilenet", "lenet_training"]
 
 
 def main() -> int:

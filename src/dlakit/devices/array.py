@@ -88,8 +88,9 @@ class DeviceArray(NDArrayOperatorsMixin):
         raise TypeError("a DeviceArray stays on its device until to_host is called")
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = (None,)) -> Any:
-        if ufunc is np.matmul and out[0] is None:
-            return operations.matmul(*map(self.beside, inputs))
+        if ufunc is np.matmul:
+            product = operations.matmul(*map(self.beside, inputs))
+            return product if out[0] is None else operations.apply("positive", self, [product], out[0])
         if method != "__call__" or ufunc.__name__ not in operations.EXPRESSIONS:
             return NotImplemented
         return operations.apply(ufunc.__name__, self, inputs, out[0])

@@ -86,9 +86,9 @@ def _with_parameters(op: ops.Op, x: Array, values: Values, gradient: Array) -> R
             }
         case ops.Dense():
             rows = gradient.reshape(-1, op.features)
-            flat = x.reshape(len(rows), -1)
+            flat, matrix = x.reshape(len(rows), -1), dense_matrix(op, values["weight"])
             return {
-                0: lambda: rows @ dense_matrix(op, values["weight"]).T,
+                0: lambda: (matrix @ rows.T).T if batch_last.is_batch_last(x) else rows @ matrix.T,
                 "weight": lambda: flat.T @ rows if op.transposed else rows.T @ flat,
                 "bias": lambda: rows.sum(0),
             }

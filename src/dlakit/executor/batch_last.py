@@ -15,11 +15,13 @@ from dlakit.base.arrays import Shape
 from dlakit.devices import DeviceArray
 from dlakit.executor.sliding import patches, taps
 from dlakit.graph import ops
+from dlakit.native import float_windows
+from dlakit.native.library import TWINS, kernel_path
 
 # With fewer rows than this, NumPy's inner loops would be too short.
 _FEWEST_ROWS = 8
 # How many elements of patches are made at a time: what the cache holds, and what a small GPU can spare.
-_CPU_ELEMENTS = 1 << 18
+_CPU_ELEMENTS = 1 << 15
 _DEVICE_ELEMENTS = 1 << 24
 # A narrower product would read the weights too often.
 _FEWEST_COLUMNS = 512
@@ -43,11 +45,9 @@ def batch_last(x: Any) -> Any:
 def convolve(x: Any, weight: Any, window: ops.Window, groups: int) -> Any:
     view = _patches(x, window)
     kernels = weight.reshape(groups, len(weight) // groups, -1)
-    blocks = _line_blocks(x, view.shape)
-    if len(blocks) == 1:
-        result = kernels @ _columns(view, blocks[0], groups)
-    else:
-        result = np.concatenate([kernels @ _columns(view, lines, groups) for lines in blocks], 2)
+    result = _empty(x, (*kernels.shape[:2], *view.shape[3:]))
+    for lines in _line_blocks(x, view.shape):
+        np.matmul(kernels, _columns(view, lines, groups), out=_flat(result[:, :, lines]))
     return result.reshape(len(weight), *view.shape[3:]).transpose(_FROM_MEMORY)
 
 
@@ -57,14 +57,14 @@ def weight_gradient(x: Any, gradient: Any, window: ops.Window, groups: int) -> A
     total = next(terms)
     for term in terms:
         total += term
-    return total
+    return total.swapaxes(1, 2)
 
 
 def _weight_terms(x: Any, gradient: Any, window: ops.Window, groups: int) -> Iterator[Any]:
     for rows in _row_blocks(x):
         view, outputs = _patches(batch_last(x[rows]), window), _grouped(gradient[rows], groups)
         for lines in _line_blocks(x, view.shape):
-            yield _flat(outputs[:, :, lines]) @ _columns(view, lines, groups).swapaxes(1, 2)
+            yield _columns(view, lines, groups) @ _flat(outputs[:, :, lines]).swapaxes(1, 2)
 
 
 def spread(x: Any, weight: Any, window: ops.Window, groups: int, sizes: Shape) -> Any:
@@ -82,15 +82,40 @@ def _spread_together(x: Any, weight: Any, window: ops.Window, groups: int, sizes
     if replace(window, dilation=(1, 1)) == ops.Window() and sizes == (height, width):
         return (kernels @ _flat(pixels)).reshape(channels, *sizes, rows).transpose(_FROM_MEMORY)
     padded = [window.pad_before[axis] + sizes[axis] + window.pad_after[axis] for axis in (0, 1)]
-    image = np.zeros_like(x[0], shape=(channels * padded[0] * padded[1] * rows,)).reshape(channels, *padded, rows)
-    image = image.transpose(_FROM_MEMORY)
+    image = _empty(x, (channels, *padded, rows))
+    image[...] = 0.0
     for lines in _line_blocks(x, (channels, *window.kernel, height, width, rows)):
         terms = (kernels @ _flat(pixels[:, :, lines])).reshape(channels, -1, lines.stop - lines.start, width, rows)
-        targets = taps(image[:, :, lines.start * window.stride[0] :], window, terms.shape[2:4])
-        for target, term in zip(targets, terms.transpose(1, 4, 0, 2, 3), strict=True):
-            target += term
+        _add_patches(terms, image, window, lines.start * window.stride[0])
     top, left = window.pad_before
-    return image[:, :, top : top + sizes[0], left : left + sizes[1]]
+    return image[:, top : top + sizes[0], left : left + sizes[1]].transpose(_FROM_MEMORY)
+
+
+def _add_patches(terms: Any, image: Any, window: ops.Window, first_line: int) -> None:
+    if has_c_loops(image):
+        float_windows.add_patches(terms, image, (window.kernel, window.stride, window.dilation, (-first_line, 0)))
+        return
+    targets = taps(image[:, first_line:].transpose(_FROM_MEMORY), window, terms.shape[2:4])
+    for target, term in zip(targets, terms.transpose(1, 4, 0, 2, 3), strict=True):
+        target += term
+
+
+def has_c_loops(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and kernel_path() != TWINS
+
+
+def max_pool_gradient(x: Any, y: Any, gradient: Any, window: ops.Window) -> Any:
+    """In C. Rows that are not innermost count as more channels."""
+    settings = window.kernel, window.stride, window.dilation, window.pad_before
+    if is_batch_last(x):
+        images = (image.transpose(_TO_MEMORY) for image in (x, y, gradient))
+        return float_windows.max_pool_gradient(*images, window=settings).transpose(_FROM_MEMORY)
+    images = (image.reshape(-1, *image.shape[2:], 1) for image in (x, y, gradient))
+    return float_windows.max_pool_gradient(*images, window=settings).reshape(x.shape)
+
+
+def _empty(beside: Any, shape: Shape) -> Any:
+    return beside.like(shape) if isinstance(beside, DeviceArray) else np.empty(shape, np.float32)
 
 
 def _takes_rows_together(x: Any) -> bool:

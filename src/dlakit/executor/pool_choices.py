@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 
 from dlakit.base.arrays import Array
+from dlakit.executor import batch_last
 from dlakit.executor.sliding import padded, pooling_window, taps
 from dlakit.executor.windows import LOWEST, pool
 from dlakit.graph import ops
 from dlakit.graph.interpolation import average_divisors
 
 
-def pool_gradient(op: ops.Pool, x: Array, y: Array, gradient: Array) -> Array:
+def pool_gradient(op: ops.Pool, x: Array, y: Array, gradient: Array) -> Any:
     if op.kind == "average":
         return _gathered(op, x, itertools.repeat(gradient / average_divisors(op, x.shape[2:])))
+    if batch_last.has_c_loops(x):
+        return batch_last.max_pool_gradient(x, y, gradient, op.window)
     return _gathered(op, x, _to_first(gradient, _maxima(op, x, y)))
 
 
@@ -51,10 +54,10 @@ def _draws(op: ops.Pool, x: Array, noise: Array) -> Iterator[Array]:
 
 def _to_first(amount: Array, candidates: Iterable[Array]) -> Iterator[Array]:
     """Each tap's share, where the whole amount goes to the first that is a candidate."""
+    taken = None
     for candidate in candidates:
-        share = amount * candidate
-        amount = amount - share
-        yield share
+        yield amount * (candidate if taken is None else candidate > taken)
+        taken = candidate if taken is None else taken | candidate
 
 
 def _picked(op: ops.Pool, values: Array, output: Array, candidates: Iterable[Array]) -> Any:

@@ -1,0 +1,34 @@
+"""The C loops of training. Their twins are the executor's own NumPy code, which other devices run as well.
+
+An image is channels x height x width x rows. A window is its kernel, stride, dilation and leading padding, each as
+(height, width).
+"""
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+
+from dlakit.base.arrays import Array, FloatArray, Shape
+from dlakit.native.library import library
+
+Window = Sequence[tuple[int, int]]
+
+
+def add_patches(terms: Array, image: FloatArray, window: Window) -> None:
+    """Adds terms of channels x taps x height x width x rows to a dense image. What falls outside it is dropped."""
+    assert image.flags.c_contiguous
+    _call("dlakit_add_patches", image.shape, terms.shape[2:4], window, terms, image)
+
+
+def max_pool_gradient(x: Array, maxima: Array, gradient: Array, *, window: Window) -> FloatArray:
+    image = np.empty(x.shape, np.float32)
+    _call("dlakit_max_pool_gradient", x.shape, maxima.shape[1:3], window, x, maxima, gradient, image)
+    return image
+
+
+def _call(name: str, image: Shape, outputs: Shape, window: Window, *arrays: Array) -> None:
+    channels, height, width, rows = image
+    geometry = np.array([(channels, rows), (height, width), outputs, *window], np.int64)
+    dense = [geometry, *(np.ascontiguousarray(array, np.float32) for array in arrays)]
+    getattr(library(), name)(*(ctypes.c_void_p(array.ctypes.data) for array in dense))
