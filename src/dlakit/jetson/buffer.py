@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from dlakit.backend.findings import counted
 from dlakit.base.arrays import Shape, ceil_div, round_up
 from dlakit.graph.ops import Window
 from dlakit.jetson import rules
 
-BANKS = 16
+_BANKS = 16
 _BANK_ENTRIES = 256
 _ENTRY_BYTES = 128
 _BANK_BYTES = _BANK_ENTRIES * _ENTRY_BYTES
@@ -33,20 +34,20 @@ class BufferUse:
         one = ceil_div(round_up(kernel_bytes, _ENTRY_BYTES), _BANK_BYTES)
         under = ceil_div(entries * self.window.extent(0), _BANK_ENTRIES)
         rules.BUFFER.require(
-            one + under <= BANKS,
-            f"a kernel of {channels} x {rows} x {columns} x {self.itemsize} B takes {one} banks, its "
-            f"{self.window.extent(0)} rows of {entries:,} entries take {under}, together {one + under}",
+            one + under <= _BANKS,
+            f"a kernel of {channels} x {rows} x {columns} x {self.itemsize} B takes {counted(one, 'bank')} and its "
+            f"{self.window.extent(0)} rows of {entries:,} entries {under}, which makes {one + under}",
         )
         count = min(self.kernels, _GROUP_BYTES // self.itemsize)
         group = ceil_div(count * kernel_bytes, _BANK_BYTES)
         whole = ceil_div(entries * height, _BANK_ENTRIES)
         found = (
-            f"a kernel group of {count} x {channels} x {rows} x {columns} x {self.itemsize} B = "
-            f"{count * kernel_bytes:,} B takes {group} bank{'s' * (group > 1)} of 32 KiB, the input {whole}"
+            f"a kernel group ({count} x {channels} x {rows} x {columns} x {self.itemsize} B = "
+            f"{count * kernel_bytes:,} B) takes {counted(group, 'bank')} and the whole input {whole:,}"
         )
-        small = rules.KERNEL_GROUP.most is not None and group <= rules.KERNEL_GROUP.most
-        rules.KERNEL_GROUP.require(small or group + whole <= BANKS, f"{found}, together {group + whole}")
-        return found if group + whole <= BANKS else f"{found}, so the input streams through in parts"
+        small = group <= (rules.KERNEL_GROUP.most or 0)
+        rules.KERNEL_GROUP.require(small or group + whole <= _BANKS, f"{found}, which makes {group + whole}")
+        return f"{found}, {'of 16' if group + whole <= _BANKS else 'so the input passes through in parts'}"
 
     def fits(self) -> bool:
         try:

@@ -81,11 +81,11 @@ PADDING = Rule(
     "Convolution", "the DLA needs it to be smaller than the dilated kernel, and at most {most}", 31,
     name="padding", source=GUIDE_2022)
 BUFFER = Rule(
-    "Convolution, dense", "one kernel and the input rows under it must fit the buffer's {most} banks", 16,
+    "Convolution, dense", "one kernel and the input rows under it must fit the buffer's {most} banks of 32 KiB", 16,
     name="buffer", source=GUIDE_2022)
 KERNEL_GROUP = Rule(
     "Convolution, dense",
-    "a kernel group must take at most {most} of the buffer's 16 banks unless the whole input fits beside it", 8,
+    "a group of over {most} banks needs the whole input beside it in the buffer's 16 banks of 32 KiB", 8,
     name="kernel-group", source=OPEN_COMPILER, documented=False)
 
 DECONV_PADDING = Rule(

@@ -58,7 +58,7 @@ def _figures(report: Report) -> Element:
 
 
 def _plots(report: Report) -> Element:
-    timed, rows = report.cycles is not None, list(enumerate(report.layers))
+    timed, rows = report.cycles is not None, [(row, x) for row, x in enumerate(report.layers) if x.memory_bytes]
     work = [Bar(row, layer.name, (layer.cycles or 0) if timed else layer.macs, _css(layer)) for row, layer in rows]
     memory = [Bar(row, layer.name, layer.memory_bytes, _css(layer)) for row, layer in rows]
     titles = ("Cycles", "Memory traffic") if timed else ("Multiply-accumulates", "Memory: inputs, weights and result")

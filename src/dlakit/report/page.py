@@ -8,6 +8,7 @@ from xml.etree.ElementTree import Element, tostring
 
 Child = Element | str | None
 
+_MOST_NAMED = 12
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -74,7 +75,8 @@ def plot(title: str, bars: Sequence[Bar], text: Callable[[float], str], step: Ca
         )
         for bar in bars
     ]
-    ends = tag("div", *(tag("span", bar.name) for bar in (*bars[:1], *bars[1:][-1:])), css="ends")
+    named = bars if len(bars) <= _MOST_NAMED else (bars[0], bars[-1])
+    ends = tag("div", *(tag("span", bar.name) for bar in named), css="ends each" if named is bars else "ends")
     area = tag("div", *grid, *links, css="bars" if len(bars) < 250 else "bars dense")
     return tag("figure", tag("figcaption", title), area, ends)
 

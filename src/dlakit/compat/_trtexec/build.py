@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from dlakit._model import Model, load_model
 from dlakit.backend.findings import counted
 from dlakit.base.arrays import FloatArray, Shape, shape_text
-from dlakit.base.errors import OptionError, UnsupportedError, check_choice
+from dlakit.base.errors import CalibrationError, OptionError, UnsupportedError, check_choice
 from dlakit.compat._trtexec import log
 from dlakit.compat._trtexec.engine import Engine, Index, Part
 from dlakit.compat._trtexec.flags import Flags
@@ -45,13 +47,13 @@ def build_engine(flags: Flags) -> Engine:
     rows = {name: list(graph.shapes[name]) for name in graph.inputs}
     runs = [(side, list(run)) for side, run in groupby(verdicts, lambda verdict: verdict.on_dla)]
     pieces = [_piece(graph, run) for _, run in runs]
-    calibration = _calibration(flags, graph, store, pieces) if on_dla and precision == "int8" else None
-    if "calib" in flags and calibration is None:
-        log.warn("--calib has no effect without --int8 and --useDLACore.")
+    compiler = _Compiler(flags, graph, store, precision, batch, {name for piece in pieces for name in piece.inputs})
+    if "calib" in flags and not (on_dla and precision == "int8"):
+        log.warn("notice: --calib is for --int8 with --useDLACore.")
     parts, files = [], []
     for (side, run), piece in zip(runs, pieces, strict=True):
         parts.append(Part(side, [[each.source.layer.name, each.source.layer.kind] for each in run], [*piece.inputs]))
-        files.append(_compile(piece, store, precision, calibration) if side else write_onnx(piece, store))
+        files.append(compiler.compile(piece) if side else write_onnx(piece, store))
     if missing := set(graph.outputs) - {*graph.inputs, *(name for piece in pieces for name in piece.outputs)}:
         raise UnsupportedError(f"the output {min(missing)!r} is a constant, which no layer writes. Remove it.")
     stated = precision if on_dla else "fp32"
@@ -172,30 +174,47 @@ def _piece(graph: Graph, run: Sequence[Verdict]) -> Graph:
     return graph.between(inputs, outputs)
 
 
-def _calibration(flags: Flags, graph: Graph, store: Store, pieces: Sequence[Graph]) -> Table | dict[str, FloatArray]:
-    """Ranges by tensor, or else one row of each piece's inputs."""
-    if path := flags.text("calib"):
-        return Table(path, match_table(read_table(path), graph), keyed_by_layer=False)
-    log.warn("No --calib was given, so the int8 scales come from the input that is run, and suit no other.")
-    batch = max(shape[0] for shape in (*_shapes(flags)[1].values(), (flags.count("batch", 1),)))
-    inputs = make_inputs(flags, {name: graph.shapes[name] for name in graph.inputs}, batch)
-    wanted = {name for piece in pieces for name in piece.inputs}
-    return {name: values for name, values in Executor(graph, store).tensors(inputs) if name in wanted}
+@dataclass
+class _Compiler:
+    flags: Flags
+    graph: Graph
+    store: Store
+    precision: str
+    batch: int
+    boundaries: set[str]
+    """The tensors that pieces take as their inputs."""
 
+    def compile(self, piece: Graph) -> bytes:
+        if any(piece.shapes[name][:1] != (1,) for name in (*piece.inputs, *piece.outputs)):
+            log.warn(f"The host stands in for the DLA from {piece.nodes[0].layer} on: its first axis is not the batch.")
+            return write_onnx(piece, self.store)
+        target = Target(CONFIGS["nv_full"], self.precision)
+        placement = lowering.place(piece, target)
+        for tensor, reason in placement.refusals.items():
+            log.warn(f"The host stands in for the DLA at {piece.producers[tensor].layer}, since on nv_full {reason}.")
+        plan = planning.plan(piece, target, placement)
 
-def _compile(piece: Graph, store: Store, precision: str, calibration: Table | dict[str, FloatArray] | None) -> bytes:
-    target = Target(CONFIGS["nv_full"], precision)
-    placement = lowering.place(piece, target)
-    for tensor, reason in placement.refusals.items():
-        log.warn(f"{piece.producers[tensor].layer} would run on the DLA, but the host stands in for nv_full: {reason}.")
-    if any(piece.shapes[name][:1] != (1,) for name in (*piece.inputs, *piece.outputs)):
-        log.warn(
-            f"The host stands in for the DLA from {piece.nodes[0].layer} on, since its first axis is not the batch."
-        )
-        return write_onnx(piece, store)
-    source: DataSet | Table | None = None if isinstance(calibration, dict) else calibration
-    if isinstance(calibration, dict):
+        def bind(source: DataSet | Table | None) -> bytes:
+            return bytes(binding.bind(plan, self.store, scales.choose_scales(plan, self.store, source, {}), None))
+
+        if not target.quantized:
+            # fp16 needs ranges only for a look-up table of a function that never levels off.
+            with suppress(CalibrationError):
+                return bind(None)
+        if "calib" in self.flags:
+            return bind(self._table)
         shapes = {name: piece.shapes[name] for name in piece.inputs}
-        source = open_data({name: calibration[name] for name in shapes}, shapes, None)
-    plan = planning.plan(piece, target, placement)
-    return bytes(binding.bind(plan, store, scales.choose_scales(plan, store, source, {}), None))
+        return bind(open_data({name: self._samples[name] for name in shapes}, shapes, None))
+
+    @cached_property
+    def _table(self) -> Table:
+        """Keyed by tensor, since a piece lacks the layers that write its inputs."""
+        path = self.flags.text("calib") or ""
+        return Table(path, match_table(read_table(path), self.graph), keyed_by_layer=False)
+
+    @cached_property
+    def _samples(self) -> dict[str, FloatArray]:
+        log.warn("No --calib was given, so the ranges come from the input that is run, and may suit no other.")
+        inputs = make_inputs(self.flags, {name: self.graph.shapes[name] for name in self.graph.inputs}, self.batch)
+        tensors = Executor(self.graph, self.store).tensors(inputs)
+        return {name: values for name, values in tensors if name in self.boundaries}

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import time
 import zipfile
 from collections.abc import Callable, Mapping
@@ -14,10 +13,12 @@ import numpy as np
 from dlakit.base.arrays import Array, FloatArray
 from dlakit.base.errors import DataError, FileError
 from dlakit.base.files import atomic_output, read_bytes
+from dlakit.base.workers import usable_cores
 from dlakit.executor import Executor
 from dlakit.frontends.onnx import read_onnx_bytes
 from dlakit.nvdla import runtime
-from dlakit.nvdla.timing import Estimate, estimate_loadable
+from dlakit.nvdla.loadable.container import is_loadable
+from dlakit.nvdla.timing import Estimate, System
 
 _VERSION = 1
 _INDEX = "dlakit-engine.json"
@@ -59,13 +60,13 @@ class Engine:
         self._programs = {
             number: runtime.load(data, name=f"the loadable of {part.name}")
             for number, (part, data) in enumerate(zip(index.parts, files, strict=True))
-            if part.on_dla and data[4:8] == b"NVDA"
+            if is_loadable(data)
         }
 
     @cached_property
     def _runners(self) -> list[Callable[[Tensors], Tensors]]:
         return [
-            partial(self._programs[number].run, threads=os.cpu_count() or 1)
+            partial(self._programs[number].run, threads=usable_cores())
             if number in self._programs
             else Executor(*read_onnx_bytes(data)).run
             for number, data in enumerate(self._files)
@@ -73,7 +74,7 @@ class Engine:
 
     def estimates(self) -> dict[int, Estimate]:
         """For one row, by the position of each part that runs on the simulator."""
-        return {number: estimate_loadable(each._loadable, each._config) for number, each in self._programs.items()}
+        return {number: each._estimate(System()) for number, each in self._programs.items()}
 
     def run(self, inputs: Tensors) -> tuple[Tensors, list[float]]:
         """The outputs, and the seconds that each part took."""

@@ -47,7 +47,7 @@ FLAGS = {
         "skipInference": "The same",
     },
     "Run": {
-        "iterations=N": "Run at least this often: 10",
+        "iterations=N": "Run at least this often: 10, or fewer once that has taken 5 s",
         "duration=SECONDS": "And for at least this long: 3",
         "warmUp=MS": "Before measuring: 200",
         "sleepTime=MS": "Wait before the first run",

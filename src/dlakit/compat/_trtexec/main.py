@@ -22,6 +22,8 @@ _BUILDING = (
     "calib", "layerDeviceTypes", "target", "tensorrt",
 )  # fmt: skip
 _CORES = 2
+# Seconds. The simulator gives the same bytes every time, so more runs would only refine the host's own times.
+_PATIENCE = 5
 
 
 def trtexec(arguments: Sequence[str]) -> None:
@@ -47,15 +49,21 @@ class _Pace:
     warm_up: float
     sleep: float
     idle: float
+    insists: bool
+    """Whether the number of iterations was asked for. If not, a slow simulation stops short of it."""
 
 
 def _run(flags: Flags) -> None:
     for notice in flags.notices:
         log.warn(f"notice: {notice}")
-    waits = (
-        flags.number(name, default) / 1000 for name, default in (("warmUp", 200), ("sleepTime", 0), ("idleTime", 0))
+    pace = _Pace(
+        iterations=flags.count("iterations", 10),
+        seconds=flags.number("duration", 3),
+        warm_up=flags.number("warmUp", 200) / 1000,
+        sleep=flags.number("sleepTime", 0) / 1000,
+        idle=flags.number("idleTime", 0) / 1000,
+        insists="iterations" in flags,
     )
-    pace = _Pace(flags.count("iterations", 10), flags.number("duration", 3), *waits)
     averaged, percentiles = flags.count("avgRuns", 10), flags.numbers("percentile", (), most=100)
     if flags.count("useDLACore", -1, least=-1) >= _CORES:
         raise OptionError(f"--useDLACore is {flags.text('useDLACore')}, and a Jetson has {_CORES} cores. Give 0 or 1.")
@@ -123,11 +131,15 @@ def _batch(flags: Flags, index: Index) -> int:
     return batch
 
 
+def _elapsed(marks: Sequence[Sequence[float]]) -> float:
+    return marks[-1][-1] - marks[0][0]
+
+
 def _measure(engine: Engine, inputs: Tensors, pace: _Pace) -> tuple[Tensors, report.Trace]:
     time.sleep(pace.sleep)
     marks: list[list[float]] = []
     parts, warm_ups, origin = [], 0, time.perf_counter()
-    while len(marks) < pace.iterations or marks[-1][-1] - marks[0][0] < pace.seconds:
+    while len(marks) < pace.iterations or _elapsed(marks) < pace.seconds:
         times = [time.perf_counter()]
         try:
             copies = {name: values.copy() for name, values in inputs.items()}
@@ -140,10 +152,18 @@ def _measure(engine: Engine, inputs: Tensors, pace: _Pace) -> tuple[Tensors, rep
                 require_finite("output", name, values)
         except Error as error:
             raise type(error)(f"Inference {warm_ups + len(marks) + 1} failed: {error}") from None
-        if times[0] - origin < pace.warm_up:
+        slow = times[-1] - origin > _PATIENCE
+        # A first run that takes this long has little to gain from a warm-up.
+        if times[0] - origin < pace.warm_up and not (slow and times[-1] - origin > pace.warm_up):
             warm_ups += 1
         else:
             marks.append(times)
             parts.append(seconds)
+        if slow and marks and not pace.insists and len(marks) < pace.iterations and _elapsed(marks) >= pace.seconds:
+            log.warn(
+                f"notice: stopped after {len(marks)} of the usual {pace.iterations} iterations, since the exact "
+                f"simulation takes {times[-1] - times[0]:.3g} s for each. Pass --iterations to insist."
+            )
+            break
         time.sleep(pace.idle)
     return outputs, report.Trace(1000 * (np.array(marks) - origin), 1000 * np.array(parts), warm_ups)

@@ -9,6 +9,7 @@ from dlakit.graph import ops
 from dlakit.graph.folding import constant_of
 from dlakit.jetson.fix.edit import CannotRewrite, Edit, need
 
+_MOST_GROWTH = 7
 _ADD, _MUL, _MAX = ops.Elementwise("add"), ops.Elementwise("mul"), ops.Elementwise("max")
 
 
@@ -71,3 +72,20 @@ def spell_elementwise(edit: Edit, layer: SourceLayer) -> str:
         raise CannotRewrite
     edit.publish(result, node.output)
     return f"wrote it as {how}"
+
+
+def spread_operand(edit: Edit, layer: SourceLayer) -> str:
+    """Max pooling ignores its padding, so a window wider than a constant plane gives a larger constant plane."""
+    node = edit.only_node(layer)
+    assert isinstance(node.op, ops.Elementwise)
+    _, channels, height, width = edit.image(node.output)
+    operands = []
+    for x in node.inputs:
+        need(edit.shapes[x] in ((1, channels, 1, 1), edit.shapes[node.output]) and x in layer.inputs)
+        while (size := edit.shapes[x][2:]) != (height, width):
+            growth = (min(height - size[0], _MOST_GROWTH), min(width - size[1], _MOST_GROWTH))
+            window = ops.Window((growth[0] + 1, growth[1] + 1), pad_before=growth, pad_after=growth)
+            x = edit.pool(x, ops.Pool("max", window))
+        operands.append(x)
+    edit.publish(edit.combine(node.op, *operands), node.output)
+    return "spread its smaller operand over every pixel, with max pooling"

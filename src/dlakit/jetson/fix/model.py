@@ -15,7 +15,7 @@ from dlakit.graph.batch import single_row
 from dlakit.graph.core import Graph
 from dlakit.graph.parameters import Store
 from dlakit.jetson.fix.search import Change, Search
-from dlakit.jetson.fix.splice import float_type, names_in, splice
+from dlakit.jetson.fix.splice import float_type, names_in, of_other_types, splice
 from dlakit.jetson.platform import Platform
 
 # Of a tensor's largest value. The weights that a rewrite works out are rounded to the model's own type.
@@ -46,7 +46,8 @@ def fix_model(graph: Graph, store: Store, path: Path | None, platform: Platform 
         for node in model.graph.node:
             node.ClearField("metadata_props")
         source, values = read_onnx_bytes(model.SerializeToString())
-    rewritten, changes = Search(values, platform, names_in(model)).run(source) if platform else (source, [])
+    search = platform and Search(values, platform, names_in(model), of_other_types(model))
+    rewritten, changes = search.run(source) if search else (source, [])
     splice(model, source, rewritten, values)
     if model.ByteSize() > _LARGEST_FILE:
         raise UnsupportedError("the rewritten model would pass 2 GiB, all that an ONNX file holds. Split the model.")

@@ -53,11 +53,11 @@ def delay_flattening(edit: Edit, layer: SourceLayer) -> str:
         flat = node.output
         if edit.shapes[flat] == edit.shapes[x]:
             break
-    need(dense)
+    need(flat != flatten.output)
     if edit.shapes[flat] != edit.shapes[x]:
         x = edit.add("Reshape", ops.Reshape((-1, *edit.shapes[flat][1:])), x)
     edit.publish(x, flat)
-    return f"ran {', '.join(dense)} as convolution{'s' * (len(dense) > 1)}, before it"
+    return f"moved it later{''.join(f', ran {name} as a convolution' for name in dense)}"
 
 
 def shuffle_by_convolution(edit: Edit, layer: SourceLayer) -> str:

@@ -31,6 +31,7 @@ _REWRITES: Mapping[Rule, tuple[Rewrite, ...]] = {
     rules.REDUCE: (windows.pool_globally,),
     rules.NO_RESIZE: (windows.upsample_by_deconvolution,),
     **dict.fromkeys((rules.LEAKY, rules.CLIP, rules.ABS, rules.SUBTRACT, rules.DIVIDE, rules.MINIMUM), _SPELLING),
+    rules.SAME_SHAPE: (arithmetic.spread_operand,),
     rules.CONCAT: (movement.drop_copy,),
     **dict.fromkeys((rules.NO_SLICE, rules.SLICE), (movement.cut_by_convolution,)),
     **dict.fromkeys((rules.NO_SHUFFLE, rules.SHUFFLE, rules.SHUFFLE_NEIGHBOUR), _SHUFFLING),
@@ -45,22 +46,31 @@ class Change:
 
 
 class Search:
-    """`taken` has the names in the ONNX file, which no new node may use."""
+    """`taken` has the names in the ONNX file, which no new node may use. None may touch a tensor in `foreign`."""
 
-    def __init__(self, store: Store, platform: Platform, taken: Collection[str]) -> None:
-        self.store, self.platform, self.taken = store, platform, set(taken)
+    def __init__(self, store: Store, platform: Platform, taken: Collection[str], foreign: Collection[str]) -> None:
+        self.store, self.platform, self.taken, self.foreign = store, platform, set(taken), foreign
 
     def run(self, graph: Graph) -> tuple[Graph, list[Change]]:
-        changes = []
-        for tensor in [verdict.source.output for verdict in judge_layers(graph, self.platform) if verdict.rule]:
-            if tensor in graph.producers:
-                name = graph.producers[tensor].layer.name
-                graph, steps = self._improve(graph, tensor, name, _DEPTH)
-                changes += [Change(name, "; ".join(dict.fromkeys(steps)))] if steps else []
-        return graph, changes
+        steps: dict[str, list[str]] = {}
+        origins = {node.layer: node.layer.name for node in graph.nodes}
+        # One rewrite may make way for another that was tried before it. Each lowers the cost, so this ends.
+        settled = None
+        while settled is not graph:
+            settled = graph
+            for tensor in [verdict.source.output for verdict in judge_layers(graph, self.platform) if verdict.rule]:
+                if tensor in graph.producers:
+                    origin = origins[graph.producers[tensor].layer]
+                    graph, done = self._improve(graph, tensor, origin, _DEPTH)
+                    steps.setdefault(origin, []).extend(done)
+                    origins = {node.layer: origins.get(node.layer, origin) for node in graph.nodes}
+        return graph, [Change(name, "; ".join(dict.fromkeys(done))) for name, done in steps.items() if done]
 
     def _improve(self, graph: Graph, tensor: str, stem: str, depth: int) -> tuple[Graph, list[str]]:
-        """Rewrites the layer that writes `tensor`, if that leaves fewer fallbacks, or as many and fewer subgraphs."""
+        """Rewrites the layer that writes `tensor`, if that leaves fewer fallbacks, or as many and fewer subgraphs.
+
+        It never takes the subgraphs past the number that every release can hold at once.
+        """
         verdicts = judge_layers(graph, self.platform)
         verdict = next((verdict for verdict in verdicts if verdict.source.output == tensor), None)
         if not (depth and verdict and verdict.rule) or isinstance(verdict.source.nodes[0].op, ops.Dense):
@@ -71,13 +81,16 @@ class Search:
                 steps = [rewrite(edit, verdict.source)]
             except CannotRewrite:
                 continue
+            if any(name in self.foreign for node in edit.nodes for name in (*node.inputs, node.output)):
+                continue
             trial = edit.apply()
             added = {node.output for node in edit.nodes}
             for later in judge_layers(trial, self.platform):
                 if later.rule and later.source.output in added:
                     trial, more = self._improve(trial, later.source.output, stem, depth - 1)
                     steps += more
-            if _cost(judge_layers(trial, self.platform)) < _cost(verdicts):
+            before, after = _cost(verdicts), _cost(judge_layers(trial, self.platform))
+            if after < before and (depth < _DEPTH or after[1] <= max(before[1], rules.CONCURRENT.most or 0)):
                 return trial, steps
         return graph, []
 

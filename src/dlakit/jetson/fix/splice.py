@@ -31,6 +31,13 @@ def float_type(model: onnx.ModelProto) -> int:
     return next((kind for kind, _ in Counter(types).most_common() if kind in _FLOATS), TensorProto.FLOAT)
 
 
+def of_other_types(model: onnx.ModelProto) -> set[str]:
+    """The tensors that are not of the type that the model computes in. The graph holds them all as float32."""
+    graph, usual = onnx.shape_inference.infer_shapes(model).graph, float_type(model)
+    values = (*graph.input, *graph.value_info, *graph.output)
+    return {value.name for value in values if value.type.tensor_type.elem_type not in (TensorProto.UNDEFINED, usual)}
+
+
 def splice(model: onnx.ModelProto, before: Graph, after: Graph, store: Store) -> None:
     """`before` is the model's graph, and `after` a rewrite of it. Nodes that only the old layers needed are dropped."""
     source, writer = model.graph, _Writer(model)

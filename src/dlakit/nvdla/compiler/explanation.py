@@ -1,5 +1,6 @@
 """Tells a plan in the terms of the source model: what became of each layer, and why."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
@@ -25,13 +26,12 @@ from dlakit.nvdla.timing import System, combine
 _MOST_DESCRIBED = 3
 # What a layer that is not itself a convolution, or pooling, uses such a pass for.
 _REWRITES: dict[type[ops.Op], str] = {
-    ops.Dense: "as a convolution",
     ops.Concat: "by copies, where a part cannot be written in place",
     ops.Upsample: "by copies with strides",
     ops.Gather: "by picking channels or pixels",
     ops.Slice: "by a copy, since it cannot be read in place",
     ops.Pad: "by copying in a constant border",
-    ops.Reduce: "by windows",
+    ops.Reduce: "as windows that cover its input",
 }
 
 
@@ -56,11 +56,13 @@ class _Explainer:
         layers = findings.source_layers(self.graph)
         written, rows = findings.writers(layers), list[LayerReport]()
         waiting = dict(self.estimate.passes)
+        inputs_own = [at for name in self.graph.inputs for at in self.passes[Layer(name, "Input")]]
         for layer in layers:
             inputs = sorted({written[name] for name in layer.inputs if name in written})
             side, reason, positions = self._place(layer)
-            # A pass counts once, for the first of its layers.
-            own = [waiting.pop(at) for at in self.passes[layer.layer] if at in waiting and side == "accelerator"]
+            # A pass counts once, for the first of its layers. Copies of the inputs count for the first layer of all.
+            charged = [*self.passes[layer.layer], *(() if rows else inputs_own)]
+            own = [waiting.pop(at) for at in charged if at in waiting]
             cost = combine(own)
             tasks = [self.estimate.tasks[at] for at in positions] or [rows[index].subgraph or 0 for index in inputs]
             rows.append(
@@ -74,7 +76,7 @@ class _Explainer:
                     shape=list(self.graph.shapes[layer.output]),
                     macs=findings.multiply_accumulates(layer.nodes, self.graph.shapes),
                     memory_bytes=cost.read_bytes + cost.written_bytes,
-                    cycles=cost.cycles if side == "accelerator" else None,
+                    cycles=cost.cycles if own or side == "accelerator" else None,
                     mac_use=round(cost.mac_use, 4) if own else None,
                     bound=cost.bound if own else None,
                     needs_flag=any(node.output in self.host for node in layer.nodes),
@@ -112,7 +114,9 @@ class _Explainer:
         """The side, the reason, and the accelerator passes that do the layer's work."""
         refusals = [self.placement.refusals[n.output] for n in source.nodes if n.output in self.placement.refusals]
         if refusals:
-            return "fallback", "; ".join(dict.fromkeys(refusals)), []
+            shared = any(at in self.estimate.passes for at in self.passes[source.layer])
+            rest = "; the rest of the layer runs on the accelerator" if shared else ""
+            return "fallback", "; ".join(dict.fromkeys(refusals)) + rest, []
         if any(node.output in self.host for node in source.nodes):
             return "fallback", "it only rearranges a result of the host, which is not worth a trip", []
         positions = self.passes[source.layer]
@@ -146,7 +150,8 @@ class _Explainer:
         """How the node was brought within the hardware's limits, if it was not as it stood."""
         op, shape = node.op, self.graph.shapes[node.inputs[0]]
         if isinstance(op, ops.ConvTranspose):
-            return f"as {shape_text(op.window.stride)} convolutions, one for each phase of its stride"
+            phases = op.window.stride[0] * op.window.stride[1]
+            return f"as {counted(phases, 'convolution')}, one for each phase of its stride"
         if isinstance(op, ops.Pool) and (len(positions) > 1 or isinstance(self.steps[positions[0]], SdpPass)):
             return (
                 f"rewritten, since the PDP takes windows of at most {MAX_POOL_KERNEL}, strides of at most {MAX_STRIDE} "
@@ -163,14 +168,13 @@ class _Explainer:
             if max(pair) > most:
                 return f"rewritten, since its {what} is {max(pair)} and the hardware takes {most}"
         kernels = op.channels if isinstance(op, ops.Conv) else op.features
-        count, size = min(kernels, config.group_kernels(self.target.itemsize)), self.target.itemsize
-        for extent in node.parameters["weight"].shape:
-            size *= extent
-        banks = buffer.min_weight_banks(config, kernels, size // kernels, self.target.itemsize)
+        count = min(kernels, config.group_kernels(self.target.itemsize))
+        size = math.prod(node.parameters["weight"].shape) // kernels * self.target.itemsize
+        banks = buffer.min_weight_banks(config, kernels, size, self.target.itemsize)
         if sum(isinstance(step, SdpPass) and bool(step.conv) for step in map(self.steps.__getitem__, positions)) == 1:
             return f"with its input of {shape_text(shape)} rearranged first"
         return (
-            f"in parts, since a group of {count} kernels of {size // kernels:,} B takes {banks} of the buffer's "
+            f"in parts, since a group of {count} kernels of {size:,} B takes {banks} of the buffer's "
             f"{config.banks} banks, and its input needs the rest"
         )
 
@@ -211,8 +215,9 @@ class _Explainer:
         weights = layouts.weight_bytes(config, kernel, target.itemsize)
         whole = buffer.data_banks(config, entries, height)
         return (
-            f"of {config.banks} banks, its input ({height} rows x {entries:,} entries) needs {whole:,} and gets "
-            f"{tile.banks.data}, and its weights ({weights:,} B) need {buffer.weight_banks(config, weights):,}"
+            f"of {config.banks} banks, its input ({counted(height, 'row')} of {entries:,} entries) "
+            f"needs {whole:,} and gets {tile.banks.data}, and its weights ({weights:,} B) "
+            f"need {buffer.weight_banks(config, weights):,}"
             f"{'' if tile.banks.resident else f' and stream through {tile.banks.weights}'}"
         )
 

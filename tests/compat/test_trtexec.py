@@ -1,0 +1,223 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+from dlakit import load_model
+from dlakit.base.errors import HardwareError
+from dlakit.compat._trtexec import flags, main
+from dlakit.nvdla.runtime.machine import Machine
+from support.commands import dlakit
+from support.demo import PROTOTXT, TABLE, WEIGHTS
+from support.generated_docs import assert_current
+from support.onnx_models import write_model
+from support.sketches import Sketch, reference_outputs, relative_error
+
+DLA = ("--useDLACore=1", "--allowGPUFallback")
+QUICK = ("--duration=0", "--warmUp=0", "--iterations=2")
+
+
+def passes(*arguments):
+    finished = dlakit("trtexec", *QUICK, *arguments)
+    lines = finished.text.splitlines()
+    assert lines[0].startswith("&&&& RUNNING TensorRT.trtexec # ")
+    assert lines[-1].startswith("&&&& PASSED TensorRT.trtexec # ")
+    assert all(re.match(r"\[\d\d/\d\d/\d{4}-\d\d:\d\d:\d\d\] \[[IWV]\] ", line) for line in lines[1:-1])
+    return finished.out
+
+
+def fails(*arguments):
+    finished = dlakit("trtexec", *QUICK, *arguments)
+    assert finished.out.splitlines()[-1].startswith("&&&& FAILED TensorRT.trtexec # ")
+    assert "&&&& PASSED" not in finished.out
+    assert "hroughput" not in finished.out
+    assert f"[E] {finished.refusal.splitlines()[0]}" in finished.out
+    return finished.out
+
+
+def exported(path):
+    entries = json.loads(path.read_text())
+    return {x["name"]: np.reshape(x["values"], [int(size) for size in x["dimensions"].split("x")]) for x in entries}
+
+
+@pytest.fixture
+def model(tmp_path):
+    sketch = Sketch()
+    x = sketch.op("Relu", sketch.conv(sketch.input(3, 8, 8), 8, pads=[1] * 4))
+    y = sketch.deconv(x, 8, (3, 3), pads=[1] * 4)
+    return sketch.save(tmp_path, sketch.op("Sigmoid", sketch.op("Add", x, y)), y)
+
+
+@pytest.mark.parametrize(("options", "tolerance"), [((), 1e-6), (DLA, 2e-3), ((*DLA, "--int8"), 3e-2)])
+def test_outputs_are_the_models_and_survive_saving(model, tmp_path, options, tolerance):
+    batch = np.random.default_rng(0).normal(size=(2, 3, 8, 8)).astype("f")
+    batch.tofile(tmp_path / "x.bin")
+    running = (f"--loadInputs='input0':{tmp_path / 'x.bin'}", f"--exportOutput={tmp_path / 'y.json'}")
+    passes(f"--onnx={model}", *options, "--shapes=input0:2x3x8x8", f"--saveEngine={tmp_path / 'e'}", *running)
+    built = exported(tmp_path / "y.json")
+    for name, expected in reference_outputs(model, {"input0": batch}).items():
+        assert relative_error(built[name], expected) < tolerance
+        assert not options or relative_error(built[name], expected) > 1e-5
+    model.unlink()
+    passes(f"--loadEngine={tmp_path / 'e'}", *running)
+    np.testing.assert_equal(exported(tmp_path / "y.json"), built)
+
+
+def test_the_report_of_tensorrt_7(model):
+    out = passes(f"--onnx={model}", *DLA, "--workspace=1024", "--avgRuns=1")
+    for text in (
+        "[W] notice: --workspace has no effect",
+        "[W] [TRT] ConvTranspose_2 (ConvTranspose) is not supported on DLA, falling back to GPU: its padding is",
+        "[TRT] {Conv_0,Relu_1}, {Add_3,Sigmoid_4}, \n",
+        "[TRT] ConvTranspose_2, \n",
+        "=== Estimates, not measurements",
+        "=== Measured on this host",
+        "[I] Host Latency\n",
+        " ms at 99%",
+        "[I] throughput: ",
+    ):
+        assert text in out
+    assert out.count("Average on 1 runs") == 2
+
+
+def test_the_report_and_files_of_tensorrt_8(model, tmp_path):
+    files = {name: tmp_path / name for name in ("Times", "Profile", "LayerInfo")}
+    exports = [f"--export{name}={path}" for name, path in files.items()]
+    out = passes(f"--onnx={model}", *DLA, "--target=orin", "--dumpProfile", "--dumpOutput", "--verbose", *exports)
+    for text in (
+        "[DlaLayer] {ForeignNode[Conv_0...Relu_1]}",
+        "[GpuLayer] CONVTRANSPOSE: ConvTranspose_2",
+        "[V] [TRT] Relu_1 (Relu): a ReLU",
+        "=== Performance summary ===",
+        "Sigmoid_4: (1x8x8x8)",
+    ):
+        assert text in out
+    assert re.search(r"GPU Compute Time: min = .*, percentile\(90%\) = .*percentile\(99%\) = [\d.]+ ms\n", out)
+    times, profile, info = (json.loads(path.read_text()) for path in files.values())
+    assert len(times) == profile[0]["count"] == 2
+    assert times[1]["latencyMs"] == pytest.approx(sum(times[1][key] for key in ("h2dMs", "computeMs", "d2hMs")))
+    assert times[0]["endD2hMs"] <= times[1]["startEnqMs"]
+    assert [row["name"] for row in profile[1:]] == info["Layers"]
+    assert sum(row["percentage"] for row in profile[1:]) == pytest.approx(100)
+
+
+def test_caffe_with_a_cache_a_batch_and_marked_outputs(tmp_path):
+    batch = np.random.default_rng(0).random((3, 1, 28, 28)).astype(np.float16)
+    batch.tofile(tmp_path / "x.bin")
+    given = (f"--loadInputs=data:{tmp_path / 'x.bin'}", "--inputIOFormats=fp16:chw", f"--exportOutput={tmp_path / 'y'}")
+    caffe = (f"--deploy={PROTOTXT}", "--batch=3", "--output=ip2", "--output=prob")
+    passes(*caffe, f"--model={WEIGHTS}", *DLA, "--int8", f"--calib={TABLE}", *given)
+    found = exported(tmp_path / "y")
+    assert list(found) == ["ip2", "prob"]
+    assert relative_error(found["prob"], load_model(PROTOTXT, weights=WEIGHTS).run(batch)["prob"]) < 0.2
+    assert "the weights are random" in passes(f"--deploy={PROTOTXT}", "--output=ip2", "--useDLACore=0")
+
+
+def test_without_fallback_no_engine_is_built(model, tmp_path):
+    out = fails(f"--onnx={model}", "--useDLACore=0", f"--saveEngine={tmp_path / 'e'}")
+    assert "[E] [TRT] ConvTranspose_2 (ConvTranspose) is not supported on DLA: its padding is" in out
+    assert "1 layer cannot run on the DLA. Pass --allowGPUFallback" in out
+    assert not (tmp_path / "e").exists()
+    assert "--buildDLAStandalone forbids fallback" in fails(f"--onnx={model}", *DLA, "--buildDLAStandalone")
+    assert "insists" in fails(f"--onnx={model}", *DLA, "--layerDeviceTypes=ConvTranspose_2:DLA")
+    assert "[TRT] {Conv_0,Relu_1}, \n" in passes(f"--onnx={model}", *DLA, "--layerDeviceTypes=Add_3:GPU,Sigmoid_4:gpu")
+
+
+def test_one_failed_inference_fails_the_run(model, monkeypatch):
+    run, calls = Machine.run, iter(range(100))
+
+    def sometimes(*arguments):
+        if next(calls) == 5:
+            raise HardwareError("the DMA stalled.")
+        return run(*arguments)
+
+    monkeypatch.setattr(Machine, "run", sometimes)
+    assert "Inference 3 failed: the DMA stalled." in fails(f"--onnx={model}", *DLA, "--iterations=5")
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("c = Conv(x, w); y = Log(c)", "the output 'y' is NaN or infinite in "),
+        ("c = Log(x); y = Conv(c, w)", "at {ForeignNode[y]}, the input 'c' holds nan"),
+        ("c = Conv(x, big); y = Conv(c, big)", "'y' overflows fp16 in {ForeignNode[c...y]}"),
+    ],
+)
+def test_values_that_are_not_finite(tmp_path, body, message):
+    path = write_model(tmp_path, "float[1, 4, 6, 6] x", body, w=(4, 4, 1, 1), big=np.full((4, 4, 1, 1), 1000.0))
+    assert message in fails(f"--onnx={path}", *DLA)
+
+
+def test_a_table_in_fp16_gets_its_range_from_the_input(tmp_path):
+    path = write_model(tmp_path, "float[3, 4, 6, 6] x", "c = Conv(x, w); y = Mul(c, c)", w=(4, 4, 1, 1))
+    assert "the ranges come from the input that is run" in passes(f"--onnx={path}", "--useDLACore=0")
+
+
+def test_a_slow_simulation_stops_early_unless_told_not_to(model, monkeypatch):
+    monkeypatch.setattr(main, "_PATIENCE", 0)
+    arguments = ("trtexec", f"--onnx={model}", *DLA, "--duration=0", "--warmUp=0")
+    assert "stopped after 1 of the usual 10 iterations" in dlakit(*arguments).text
+    assert "Timing trace has 10 queries" in dlakit(*arguments, "--iterations=10").text
+
+
+def test_engines_that_cannot_run(model, tmp_path):
+    engine = tmp_path / "e"
+    assert "only the build was checked" in passes(f"--onnx={model}", *DLA, "--buildOnly", f"--saveEngine={engine}")
+    assert "for N from 1 to 1" in fails(f"--loadEngine={engine}", "--shapes=input0:2x3x8x8")
+    data = bytearray(engine.read_bytes())
+    data[len(data) // 2] ^= 1
+    for damaged in (data, data[:-30]):
+        engine.write_bytes(damaged)
+        assert "is truncated or damaged" in fails(f"--loadEngine={engine}")
+    assert "is not an engine that dlakit trtexec saved" in fails(f"--loadEngine={model}")
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--usedlacore=0", "Unknown option: --usedlacore. Did you mean --useDLACore?"),
+        ("--saveEngine", "--saveEngine needs a value"),
+        ("--fp16=1", "--fp16 takes no value"),
+        ("engine.trt", "'engine.trt' is not an option"),
+        ("--uff=a.uff", "Convert the model to ONNX"),
+        ("--useDLACore=2", "a Jetson has 2 cores"),
+        ("--iterations=0", "Give a whole number, 1 or more"),
+        ("--duration=1,5", "with a point for decimals"),
+        ("--percentile=101", "from 0 to 100"),
+        ("--shapes=input0:1,3,8,8", "Write each entry as in input:1x3x224x224"),
+        ("--shapes=other:1x3x8x8", "a shape is given for 'other', which is no input"),
+        ("--minShapes=input0:1x3x8x8", "must name the same inputs"),
+        ("--batch=4", "Give an ONNX model's batch with --shapes"),
+        ("--inputIOFormats=fp16:nchw", "'nchw' is not a valid format"),
+        ("--loadInputs=input0:{model}", "(1 x 3 x 8 x 8, fp32:chw) takes 768"),
+        ("--saveEngine={model}", "the command also needs it"),
+    ],
+)
+def test_faults_in_the_command_line(model, argument, message):
+    assert message in fails(f"--onnx={model}", argument.format(model=model))
+
+
+def test_the_reported_detector(full_size_model, tmp_path):
+    """It stops short of an inference, which in exact fp16 takes many seconds."""
+    arguments = (f"--onnx={full_size_model('regnet_1600mf_detector')}", "--useDLACore=1")
+    assert "5 layers cannot run on the DLA" in fails(*arguments)
+    out = passes(*arguments, "--allowGPUFallback", "--buildOnly", f"--saveEngine={tmp_path / 'e'}")
+    assert "Conv_120, Conv_127, ConvTranspose_138, ConvTranspose_144, ConvTranspose_150, \n" in out
+    assert out.count("falling back to GPU: ") == 5
+    assert "has 6 DLA subgraphs" in out
+    assert passes(f"--loadEngine={tmp_path / 'e'}", "--buildOnly").count("cycles (estimated, unvalidated)") == 6
+
+
+def test_help_and_docs_list_the_flags():
+    assert "--useDLACore=N" in dlakit("trtexec", "--help").text
+    rows = [
+        f"| {section} | `--{flag}` | {text} |".replace("GPU|DLA", "GPU\\|DLA").replace("xavier|orin", "xavier\\|orin")
+        for section, listed in flags.FLAGS.items()
+        for flag, text in listed.items()
+    ]
+    ignored = [
+        f"| {why} | {', '.join(f'`--{name}`' for name in names)} |" for why, names in flags.WITHOUT_EFFECT.items()
+    ]
+    tables = ["| | Flag | Meaning |", "|---|---|---|", *rows, "", "| No effect, since | Flags |", "|---|---|", *ignored]
+    assert_current("trtexec.md", tables)
