@@ -59,6 +59,7 @@ LAYERS = {
     "sum of three": lambda s, x: s.op("Sum", *others(s, x, 3)),
     "difference": lambda s, x: s.op("Relu", s.op("Sub", x, s.op("Relu", *others(s, x, 1)))),
     "constant for each element": lambda s, x: s.op("Sub", s.rng.normal(0, 1, (12, 14, 15)), x),
+    "less and over constants": lambda s, x: s.op("Div", s.op("Sub", x, s.weights(14, 15)), s.rng.uniform(1, 2, 15)),
     "squeeze and excite": excite,
     "spatial attention": lambda s, x: s.op("Mul", x, s.op("Sigmoid", s.op("ReduceMax", x, [1]))),
     "unaligned concat": lambda s, x: s.op("Concat", s.conv(x, 3, (1, 1)), x, s.conv(x, 7, (1, 1)), axis=1),

@@ -1,10 +1,12 @@
 """Rewrites arithmetic between tensors, clipping and LRN for the SDP and the CDP."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
+from dlakit.base.arrays import Array, Shape
 from dlakit.graph import ops
 from dlakit.graph.parameters import Derived
 from dlakit.nvdla.compiler import limits, pooling
@@ -23,7 +25,7 @@ def combine(cubes: Cubes, op: ops.Elementwise, inputs: Sequence[str]) -> str:
     limits.TENSOR_ARITHMETIC.require(kind != "pow", "its exponent is a tensor")
     if kind == "div":
         limits.TENSOR_ARITHMETIC.require(all(map(cubes.is_constant, inputs[1:])), "its divisor is a tensor")
-        kind, inputs[1:] = "mul", [_reciprocal(cubes, divisor) for divisor in inputs[1:]]
+        kind, inputs[1:] = "mul", [_changed(cubes, divisor, np.reciprocal) for divisor in inputs[1:]]
     shape = np.broadcast_shapes(*map(cubes.shape, inputs))
     # The first term streams through the SDP, and may have any sign. The others are its operands.
     terms = sorted(
@@ -32,26 +34,23 @@ def combine(cubes: Cubes, op: ops.Elementwise, inputs: Sequence[str]) -> str:
     )
     result, factor = cubes.broadcast(terms[0][0], shape), terms[0][1]
     for operand, operand_factor in terms[1:]:
-        if not cubes.target.can_weigh_operand(operand_factor):
-            operand, operand_factor = cubes.scale(operand, operand_factor), 1.0
         per_channel = math.prod(cubes.shape(operand)[2:]) == 1
-        operand = _expand(cubes, operand, (1, shape[CHANNELS], 1, 1) if per_channel else shape)
+        operand_shape = (1, shape[CHANNELS], 1, 1) if per_channel else shape
+        if cubes.is_constant(operand):
+            operand, operand_factor = _changed(cubes, operand, partial(np.multiply, operand_factor), operand_shape), 1.0
+        elif not cubes.target.can_weigh_operand(operand_factor):
+            operand, operand_factor = cubes.scale(operand, operand_factor), 1.0
+        operand = cubes.broadcast(operand, operand_shape)
         coefficients = () if factor == operand_factor == 1 else (factor, operand_factor)
         result, factor = cubes.emit(ops.Elementwise(kind, coefficients), result, operand), 1.0
     return cubes.scale(result, factor)
 
 
-def _reciprocal(cubes: Cubes, constant: str) -> str:
-    shape, value = cubes.shape(constant), cubes.producers[constant].parameters["value"]
-    return cubes.emit(ops.Constant(shape), value=Derived(value.name, shape, (value,), np.reciprocal))
-
-
-def _expand(cubes: Cubes, operand: str, shape: tuple[int, ...]) -> str:
-    if not cubes.is_constant(operand):
-        return cubes.broadcast(operand, shape)
-    value = cubes.producers[operand].parameters["value"]
-    expanded = Derived(value.name, shape, (value,), lambda values: np.broadcast_to(values, shape))
-    return cubes.emit(ops.Constant(shape), value=expanded)
+def _changed(cubes: Cubes, constant: str, function: Callable[[Array], Array], shape: Shape | None = None) -> str:
+    """A function of a constant, broadcast to `shape`."""
+    value, wanted = cubes.producers[constant].parameters["value"], shape or cubes.shape(constant)
+    changed = Derived(value.name, wanted, (value,), lambda values: np.broadcast_to(function(values), wanted))
+    return cubes.emit(ops.Constant(wanted), value=changed)
 
 
 def clip(cubes: Cubes, x: str, low: float, high: float) -> str:
