@@ -30,5 +30,5 @@ def max_pool_gradient(x: Array, maxima: Array, gradient: Array, *, window: Windo
 def _call(name: str, image: Shape, outputs: Shape, window: Window, *arrays: Array) -> None:
     channels, height, width, rows = image
     geometry = np.array([(channels, rows), (height, width), outputs, *window], np.int64)
-    dense = [geometry, *(np.ascontiguousarray(array, np.float32) for array in arrays)]
+    dense: list[Array] = [geometry, *(np.ascontiguousarray(array, np.float32) for array in arrays)]
     getattr(library(), name)(*(ctypes.c_void_p(array.ctypes.data) for array in dense))
