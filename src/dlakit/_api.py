@@ -10,6 +10,7 @@ from dlakit.base.files import PathLike, read_bytes
 from dlakit.base.notices import notice
 from dlakit.data.datasets import Data, DataSet, open_data
 from dlakit.data.preprocessing import Preprocessing, with_default_order
+from dlakit.devices import CPU, open_device
 from dlakit.dpu.files import is_dpu_file
 from dlakit.nvdla import runtime
 from dlakit.nvdla.compiler.target import DEFAULT_SRAM_SIZE, Target
@@ -29,11 +30,13 @@ def compile(
     input_format: str = "feature",
     sram_size: int = DEFAULT_SRAM_SIZE,
     save_calibration_table: PathLike | None = None,
+    device: str = "cpu",
 ) -> Program:
     """Compile a model for an NVDLA configuration, given by its name or its `.spec` file.
 
     int8 needs `calibration` (a float batch, a dict of them, uint8 pictures, or the path of a data set) or a
     `calibration_table`, unless the model has its own scales. `preprocessing` is applied to pictures, and is stored.
+    `device` runs the float model for calibration, and the layers that fall back to the host.
     """
     from dlakit.backend.spot_check import spot_check
     from dlakit.nvdla.compiler import binding, image_input, lowering, planning, scales
@@ -41,7 +44,7 @@ def compile(
     if not isinstance(model, Model):
         raise OptionError(f"the model is a {type(model).__name__}. Pass what dlakit.load_model returns.")
     machine = Target(resolve_target(target), precision, input_format, sram_size)
-    graph, store = model._graph, model._weights()
+    graph, store, place = model._graph, model._weights(), open_device(device)
     preprocessing = with_default_order(preprocessing, model._channel_order)
     pixel_ranges = image_input.pixel_ranges(graph, preprocessing)
     source = _calibration_source(model, calibration, calibration_table, preprocessing)
@@ -50,14 +53,14 @@ def compile(
     if not allow_fallback:
         placement.require_whole(graph, machine.config.name)
     plan = planning.plan(graph, machine, placement)
-    chosen = scales.choose_scales(plan, store, source, pixel_ranges)
-    program = runtime.load(binding.bind(plan, store, chosen, preprocessing))
+    chosen = scales.choose_scales(plan, store, source, pixel_ranges, place)
+    program = runtime.load(binding.bind(plan, store, chosen, preprocessing), device=device)
 
     if isinstance(source, DataSet):
         spot_check(graph, store, program, source)
     image_input.give_notices(plan, program.inputs, preprocessing)
     if save_calibration_table is not None:
-        write_table(save_calibration_table, graph, scales.source_ranges(plan, store, chosen, source))
+        write_table(save_calibration_table, graph, scales.source_ranges(plan, store, chosen, source, place))
     return program
 
 
@@ -78,21 +81,30 @@ def load_program(
     calibration_table: PathLike | None = None,
     preprocessing: Preprocessing | None = None,
     custom_ops: Mapping[str, Callable[..., Any]] | None = None,
+    device: str = "cpu",
 ) -> Program:
     """Read a compiled program: a loadable, or a DPU's .elf or .xmodel.
 
     NVIDIA's loadables store no target, scales or preprocessing, and DPU files no preprocessing, so those can be given.
     `custom_ops` supplies an xmodel's own CPU operators, by type or by name, as functions of float arrays.
+    `device` runs the layers of a loadable that fall back to the host.
     """
-    data = read_bytes(path)
+    data, place = read_bytes(path), open_device(device)
     if is_dpu_file(data):
         from dlakit.dpu.program import load
 
         if calibration_table is not None:
             notice(f"{path} is a DPU program, which stores its scales, so the calibration table has no effect.")
+        if place is not CPU:
+            notice(f"{path} is a DPU program, whose own operators run on the CPU, so the device has no effect.")
         return load(data, name=str(path), target=target, preprocessing=preprocessing, custom_ops=custom_ops)
     if custom_ops:
         notice(f"{path} is no xmodel, so custom_ops has no effect.")
     return runtime.load(
-        data, name=str(path), target=target, calibration_table=calibration_table, preprocessing=preprocessing
+        data,
+        name=str(path),
+        target=target,
+        calibration_table=calibration_table,
+        preprocessing=preprocessing,
+        device=device,
     )

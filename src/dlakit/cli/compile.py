@@ -22,7 +22,7 @@ def command(
     target: options.RequiredTarget,
     weights: options.Weights = None,
     calibrate: Annotated[
-        str | None, text_option("--calibrate", "DATA", "Typical inputs: a folder of images, IDX, .npy or .npz[:key].")
+        str | None, text_option("--calibrate", "DATA", "Typical inputs: images, LMDB, IDX, .npy or .npz[:key].")
     ] = None,
     calibration_table: options.CalibrationTable = None,
     save_calibration_table: Annotated[
@@ -40,6 +40,7 @@ def command(
         int, typer.Option(metavar="BYTES", help="For a target with an SRAM port; 0 for none.")
     ] = DEFAULT_SRAM_SIZE,
     flags: PreprocessingFlags,
+    device: options.DeviceName = "cpu",
     as_json: options.Json = False,
 ) -> None:
     """Compile a Caffe or ONNX model to a loadable."""
@@ -58,6 +59,7 @@ def command(
         input_format=input_format.lower(),
         sram_size=sram_size,
         save_calibration_table=save_calibration_table,
+        device=device,
     )
     program.save(output)
     size = output.stat().st_size

@@ -41,6 +41,9 @@ InputShapes = Annotated[
 ]
 Threads = Annotated[int | None, text_option("--threads", "N", "Threads to simulate with. [default: every core]")]
 Html = Annotated[Path | None, text_option("--html", "FILE", "Also write the report as one self-contained page.")]
+DeviceName = Annotated[
+    str, text_option("--device", "DEVICE", "For float layers: cpu, cuda[:N], opencl[:N] or gpu[:N]. [default: cpu]")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 

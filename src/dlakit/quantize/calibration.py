@@ -8,6 +8,7 @@ from dlakit.base.arrays import ceil_div
 from dlakit.base.errors import CalibrationError
 from dlakit.base.progress import track
 from dlakit.data.datasets import DataSet
+from dlakit.devices import CPU, Device
 from dlakit.executor import Executor
 from dlakit.graph import ops
 from dlakit.graph.composite import inline
@@ -49,12 +50,13 @@ def measure(
     whole: Collection[str] = (),
     by_channel: Collection[str] = (),
     convolutions: Collection[Node] = (),
+    device: Device = CPU,
 ) -> Measurements:
     """Finds the range of least error for each tensor in `clipped`, and the full range for each in `whole`.
 
     The graph's inputs are the data set's, in order; they may have other names.
     """
-    executor = Executor(inline(graph), store)
+    executor = Executor(inline(graph), store, device)
     histograms = {name: Histogram() for name in (*clipped, *whole)}
     peaks = {name: ChannelPeaks(graph.shapes[name][1]) for name in by_channel}
     windows: dict[str, WindowStatistics] = {}

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from dlakit.data.datasets import DataSet
+from dlakit.devices import Device
 from dlakit.graph import ops
 from dlakit.graph.composite import Curve
 from dlakit.graph.core import Graph, GraphBuilder, Layer, Node
@@ -20,12 +21,12 @@ _NOT_MEASURED = (ops.Slice, ops.Reshape, ops.Concat, ops.Pool, ops.Gather, ops.C
 _FEWEST_EQUALISED_PIXELS = 16
 
 
-def calibrate(plan: Plan, store: Store, data: DataSet) -> Measurements:
+def calibrate(plan: Plan, store: Store, data: DataSet, device: Device) -> Measurements:
     lowered, schedule, graph = plan.lowered, plan.schedule, plan.lowered.graph
     fed, sample = _fed_as_the_model_is(lowered), sample_for(lowered.source, data)
     if not plan.target.quantized:
         tabled = [*schedule.table_inputs, *_sources_of(schedule, ops.Lrn)]
-        return measure(fed, store, sample, whole=tabled) if tabled else Measurements({})
+        return measure(fed, store, sample, whole=tabled, device=device) if tabled else Measurements({})
 
     producers = graph.producers
     computed = [
@@ -46,6 +47,7 @@ def calibrate(plan: Plan, store: Store, data: DataSet) -> Measurements:
         convolutions=[
             node for node in graph.nodes if isinstance(node.op, ops.Conv) and node.output not in lowered.averages
         ],
+        device=device,
     )
     roomier = {
         name: with_headroom(found.ranges[name], len(sample) * math.prod(graph.shapes[name])) for name in measured

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from dlakit.base.errors import CalibrationError
 from dlakit.data.datasets import DataSet
+from dlakit.devices import CPU, Device
 from dlakit.graph import ops
 from dlakit.graph.parameters import Store
 from dlakit.nvdla.compiler.measuring import calibrate, last_pooled
@@ -29,11 +30,13 @@ class Scales:
     windows: Mapping[str, WindowStatistics]
 
 
-def choose_scales(plan: Plan, store: Store, source: DataSet | Table | None, pixels: Mapping[str, Range]) -> Scales:
+def choose_scales(
+    plan: Plan, store: Store, source: DataSet | Table | None, pixels: Mapping[str, Range], device: Device = CPU
+) -> Scales:
     """`pixels` has the range that pictures can give each input, which a sample of them may not reach."""
     lowered, schedule = plan.lowered, plan.schedule
     if isinstance(source, DataSet):
-        found = calibrate(plan, store, source)
+        found = calibrate(plan, store, source, device)
         from_pictures = {name: pixels[name] for name in pixels if source.columns[name].pictures}
         found = replace(found, ranges={**found.ranges, **_by_cube(plan, from_pictures)})
     else:
@@ -114,12 +117,14 @@ def _require_ranges(plan: Plan, ranges: Mapping[str, Range], source: DataSet | T
     )
 
 
-def source_ranges(plan: Plan, store: Store, scales: Scales, source: DataSet | Table | None) -> dict[str, Range]:
+def source_ranges(
+    plan: Plan, store: Store, scales: Scales, source: DataSet | Table | None, device: Device
+) -> dict[str, Range]:
     """A range for the source graph's tensors, as a table for NVIDIA's compiler must have: even for folded ones."""
     graph, views = plan.lowered.source, plan.lowered.views
     used = {name: scales.ranges[view.cube] for name, view in views.items() if is_known(scales.ranges[view.cube])}
     if isinstance(source, DataSet):
         others = [name for name in graph.shapes if name not in used and name in graph.producers]
         others = [name for name in others if not isinstance(graph.producers[name].op, ops.Constant)]
-        return {**measure(graph, store, sample_for(graph, source), whole=others).ranges, **used}
+        return {**measure(graph, store, sample_for(graph, source), whole=others, device=device).ranges, **used}
     return {**(match_table(source, graph) if source else {}), **used}

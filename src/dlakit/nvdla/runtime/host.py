@@ -13,7 +13,8 @@ from dlakit.nvdla.loadable.reader import OnnxTask
 
 
 class HostStage:
-    def __init__(self, task: OnnxTask, config: Config) -> None:
+    def __init__(self, task: OnnxTask, config: Config, device: str) -> None:
+        from dlakit.devices import open_device
         from dlakit.executor import Executor
         from dlakit.frontends.onnx import read_onnx_bytes
 
@@ -25,7 +26,7 @@ class HostStage:
         for names, tensors in ((graph.inputs, self.operands.inputs), (graph.outputs, self.operands.outputs)):
             if [math.prod(graph.shapes[name]) for name in names] != [math.prod(tensor.shape) for tensor in tensors]:
                 raise DamagedError(f"a host task has the tensors {list(names)}, which do not match their memory")
-        self.graph, self._executor = graph, Executor(graph, store)
+        self.graph, self._executor = graph, Executor(graph, store, open_device(device))
 
     def run(self, regions: Mapping[int, Array]) -> None:
         config, graph = self._config, self.graph

@@ -34,8 +34,8 @@ class Plan:
     """In the order in which they run. A fused chain is the layers that its registers decoded to."""
 
 
-def make_plan(loadable: Loadable, config: Config) -> Plan:
-    """Refuses whatever the hardware would not run."""
+def make_plan(loadable: Loadable, config: Config, device: str = "cpu") -> Plan:
+    """Refuses whatever the hardware would not run. Layers that fall back to the host run on `device`."""
     placed = place_regions(loadable)
     memory = Memory(mapped_only=True)
     for region, place in placed.items():
@@ -62,7 +62,7 @@ def make_plan(loadable: Loadable, config: Config) -> Plan:
             stages += task.operations
         else:
             assert isinstance(task, OnnxTask)
-            stages.append(HostStage(task, config))
+            stages.append(HostStage(task, config, device))
     return Plan(loadable, config, placed, memory, tuple(stages))
 
 

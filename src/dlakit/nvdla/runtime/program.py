@@ -35,8 +35,9 @@ class NvdlaProgram(Program):
         target: Config | PathLike | None = None,
         calibration_table: PathLike | None = None,
         preprocessing: Preprocessing | None = None,
+        device: str = "cpu",
     ) -> None:
-        self._loadable = loadable
+        self._loadable, self._device = loadable, device
         self._config = config = infer_target(loadable) if target is None else resolve_target(target)
         if target is not None:
             check_fit(loadable, config)
@@ -60,7 +61,7 @@ class NvdlaProgram(Program):
     @cached_property
     def _plan(self) -> Plan:
         with self._reporting_damage():
-            return make_plan(self._loadable, self._config)
+            return make_plan(self._loadable, self._config, self._device)
 
     def _check(self) -> None:
         _ = self._plan
@@ -156,12 +157,15 @@ def load(
     target: Config | PathLike | None = None,
     calibration_table: PathLike | None = None,
     preprocessing: Preprocessing | None = None,
+    device: str = "cpu",
 ) -> NvdlaProgram:
     """A checked program, from a loadable's path or its bytes. `name` stands for it in messages."""
     if isinstance(source, bytes | memoryview):
         loadable = read_loadable(source, name or "the compiled program")
     else:
         loadable = read_loadable(read_bytes(source), name or os.fspath(source))
-    program = NvdlaProgram(loadable, target=target, calibration_table=calibration_table, preprocessing=preprocessing)
+    program = NvdlaProgram(
+        loadable, target=target, calibration_table=calibration_table, preprocessing=preprocessing, device=device
+    )
     program._check()
     return program
