@@ -152,7 +152,7 @@ class Judge:
             case ops.Relu(negative_slope=0):
                 return "a ReLU"
             case ops.Relu() | ops.PRelu():
-                self._require(rules.LEAKY, False, "it has a slope below zero")
+                self._require(rules.LEAKY, False, "it scales negative values")
                 return "a ReLU with a constant slope"
             case ops.Clip():
                 found = f"it clips from {op.low:g} to {op.high:g}"
