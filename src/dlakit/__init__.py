@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from dlakit.cluster import Clustering, kmeans
     from dlakit.data.preprocessing import Preprocessing
 
-__all__ = ["Clustering", 
+__all__ = [
+    "Clustering",
     "Error",
     "Model",
     "Preprocessing",
@@ -22,6 +23,7 @@ __all__ = ["Clustering",
     "check",
     "compile",
     "dpu",
+    "kmeans",
     "load_model",
     "load_program",
     "nvdla",

@@ -14,7 +14,10 @@ from dlakit.devices import DeviceInfo
 from dlakit.devices.selftest import Outcome, check_safely, list_safely
 
 # Each lists its kernels in KERNELS.
-KERNEL_MODULES = ("dlakit.devices.operations",)
+KERNEL_MODULES = (
+    "dlakit.devices.operations",
+    "dlakit.cluster.kernels",
+)
 _LISTING_SECONDS = 60
 _LONGEST_LIMIT = 86400
 

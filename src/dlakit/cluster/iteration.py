@@ -1,0 +1,111 @@
+"""k-means itself: assign, reseed, update, until few enough samples move."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dlakit.base.arrays import Array, ceil_div
+from dlakit.base.progress import track
+from dlakit.cluster.assignment import Assigner, Fastest, Lloyd, Yinyang
+from dlakit.cluster.means import spare_samples, update
+from dlakit.cluster.samples import Samples
+from dlakit.native.nearest import PANEL
+
+if TYPE_CHECKING:
+    from dlakit.devices import Accelerator
+
+MEMORY_BUDGET = 2**29
+# What a run needs besides the bounds: for each sample, each value of the centroids, and each thread.
+_SAMPLE_BYTES, _CENTROID_VALUE_BYTES, _THREAD_BYTES = 12, 48, 2**22
+_THREAD_SUM_BYTES = 24
+
+
+@dataclass(frozen=True, eq=False)
+class Clustering:
+    """What `kmeans` found. Every sample is assigned to its nearest centroid."""
+
+    centroids: Array
+    assignments: Array
+    inertia: float
+    """The sum of the squared distances from the samples to their centroids: angles, for the angular metric."""
+    iterations: int
+    converged: bool
+    """False if `max_iterations` ended the run."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    tolerance: float
+    max_iterations: int | None = None
+    groups: int | None = None
+    """The most that Yinyang may have: 0 means Lloyd, and None whatever is fastest."""
+    memory_budget: int = MEMORY_BUDGET
+    accelerators: Sequence["Accelerator"] = ()
+    report: Callable[[int, int], None] = lambda iteration, reassignments: None
+
+
+def iterate(samples: Samples, centroids: Array, settings: Settings) -> Clustering:
+    """Moves `centroids` in place. It ends even with no limit, since a state that comes a second time stops it."""
+    assigner = choose_assigner(samples, centroids, settings)
+    labels, counts = np.full(samples.count, -1, np.int32), np.zeros(len(centroids), np.int64)
+    seen: set[bytes] = set()
+    converged = False
+    for step in track(itertools.count(1), "Clustering"):
+        changed, reassignments = np.zeros(len(centroids), bool), 0
+        for moves in assigner.assign(centroids, labels):
+            counts += moves.joined - moves.left
+            changed |= (moves.joined | moves.left) > 0
+            reassignments += int(moves.joined.sum())
+        settings.report(step, reassignments)
+        empty = np.flatnonzero(counts == 0)
+        founders = spare_samples(samples, centroids, labels, len(empty)) if empty.size else empty
+        state = hashlib.sha256(centroids.data).digest()
+        converged = state in seen or (reassignments <= settings.tolerance * samples.count and not founders.size)
+        if converged or step - 1 == settings.max_iterations:
+            break
+        seen.add(state)
+        empty = empty[: len(founders)]
+        changed[labels[founders]] = changed[empty] = True
+        np.subtract.at(counts, labels[founders], 1)
+        labels[founders], counts[empty] = empty, 1
+        assigner.forget(founders)
+        update(samples, centroids, labels, counts, changed)
+    del assigner
+    lengths = distances_to_centroids(samples, centroids, labels)
+    inertia = float(np.square(lengths, out=lengths).sum())
+    return Clustering(centroids, labels, inertia, min(step, settings.max_iterations or step), converged)
+
+
+def distances_to_centroids(samples: Samples, centroids: Array, labels: Array) -> Array:
+    """Lengths, or angles for directions."""
+    lengths = samples.distances(centroids, labels)
+    np.sqrt(lengths, out=lengths)
+    if samples.angular:
+        lengths /= 2
+        np.arcsin(np.minimum(lengths, 1, out=lengths), out=lengths)
+        lengths *= 2
+    return lengths
+
+
+def choose_assigner(samples: Samples, centroids: Array, settings: Settings) -> Assigner:
+    frame = samples.frame(centroids)
+    wanted = ceil_div(len(centroids), PANEL) if settings.groups is None else settings.groups
+    groups = min(wanted, _affordable_groups(samples, centroids, settings.memory_budget))
+    if settings.accelerators:
+        from dlakit.cluster.device_assignment import DeviceAssigner
+
+        return DeviceAssigner(samples, frame, centroids, settings.accelerators, bounded=groups > 0)
+    if groups <= 0:
+        return Lloyd(samples, frame)
+    return Fastest(samples, frame, groups) if settings.groups is None else Yinyang(samples, frame, centroids, groups)
+
+
+def _affordable_groups(samples: Samples, centroids: Array, budget: int) -> int:
+    fixed = _SAMPLE_BYTES * samples.count + _CENTROID_VALUE_BYTES * centroids.size
+    fixed += samples.workers.threads * (_THREAD_BYTES + _THREAD_SUM_BYTES * centroids.size)
+    # Each group takes a float32 for each sample, and so does the upper bound.
+    return (budget - fixed) // (4 * samples.count) - 1

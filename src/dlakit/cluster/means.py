@@ -1,0 +1,85 @@
+"""The update step: centroids move to their samples' means, and empty clusters take samples from the others."""
+
+import numpy as np
+
+from dlakit.base.arrays import Array
+from dlakit.cluster.samples import BLOCK_VALUES, Samples, spans
+from dlakit.native.nearest import add
+
+_ROWS_FOR_EACH_SUM = 8  # of a part, so that adding the parts' sums costs little beside making them
+_PART_ROWS = 2**14
+
+
+def means(samples: Samples, labels: Array, counts: Array, wanted: Array) -> Array:
+    """The float64 means of the clusters listed in `wanted`, which are not empty.
+
+    They are summed afresh, in parts that the number of threads has no say in, so no error builds up and the last bit
+    is always the same.
+    """
+    places = np.full(len(counts), -1, np.int32)
+    places[wanted] = np.arange(len(wanted))
+    block_rows = max(BLOCK_VALUES // samples.features, 1)
+
+    def mean_offsets(anchors: Array | None) -> Array:
+        def sum_part(part: slice) -> Array:
+            sums = np.zeros((len(wanted), samples.features))
+            for span in spans(part.stop - part.start, block_rows):
+                block = slice(part.start + span.start, part.start + span.stop)
+                add(samples.rows(block), places[labels[block]], sums, anchors)
+            return sums
+
+        total = np.zeros((len(wanted), samples.features))
+        for sums in samples.workers.map(
+            sum_part, spans(samples.count, max(_PART_ROWS, _ROWS_FOR_EACH_SUM * len(counts)))
+        ):
+            total += sums
+        total /= counts[wanted, None]
+        return total
+
+    result = mean_offsets(None)
+    if samples.precision == np.float64:
+        # float64 has no wider type to be summed in, so a second pass takes out the error of the first.
+        result += mean_offsets(result)
+    return result
+
+
+def update(samples: Samples, centroids: Array, labels: Array, counts: Array, changed: Array) -> None:
+    wanted = np.flatnonzero(changed & (counts > 0))
+    values = means(samples, labels, counts, wanted)
+    if samples.angular:
+        # Directions that cancel are equally far from any centroid, so the old one stays.
+        pointing = np.linalg.norm(values, axis=1) > 0
+        wanted, values = wanted[pointing], values[pointing]
+    centroids[wanted] = samples.as_centroids(values)
+
+
+def spare_samples(samples: Samples, centroids: Array, labels: Array, most: int) -> Array:
+    """Up to `most` samples to found new clusters with, the farthest from its centroid first.
+
+    No two are equal, and each leaves a different sample behind, so every move lowers the inertia. There are none only
+    if each cluster is copies of one point.
+    """
+    distances = samples.distances(centroids, labels)
+    least = np.full(len(centroids), np.inf)
+    np.minimum.at(least, labels, distances)
+    keepers = np.zeros(len(centroids), np.int64)
+    for span in spans(samples.count, BLOCK_VALUES):
+        innermost = span.start + np.flatnonzero(distances[span] == least[labels[span]])
+        keepers[labels[innermost]] = innermost
+    kept = samples.as_centroids(samples.values[keepers])
+
+    def farthest(rows: Array) -> Array:
+        rows = rows[np.lexsort((rows, labels[rows], -distances[rows]))]
+        # Equal samples have the same distance and label, so they are now side by side.
+        repeated = np.zeros(len(rows), bool)
+        repeated[1:] = (np.diff(distances[rows]) == 0) & (np.diff(labels[rows]) == 0)
+        return rows[~repeated][:most]
+
+    def farthest_of_block(span: slice) -> Array:
+        differs = (samples.as_centroids(samples.values[span]) != kept[labels[span]]).any(axis=1)
+        return farthest(span.start + np.flatnonzero(differs))
+
+    chosen = np.empty(0, np.int64)
+    for rows in samples.map(farthest_of_block):
+        chosen = farthest(np.concatenate([chosen, rows]))
+    return chosen

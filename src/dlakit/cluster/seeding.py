@@ -1,0 +1,172 @@
+"""The first centroids: samples chosen at random, by k-means++ or by AFK-MC2."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from dlakit.base.arrays import Array, shape_text
+from dlakit.base.errors import OptionError, check_choice, whole_number
+from dlakit.base.progress import track
+from dlakit.cluster.samples import BLOCK_VALUES, Samples, as_matrix, spans
+from dlakit.native.nearest import PANEL, Rows, Table, measure
+
+_NAMES = {
+    "k-means++": "k-means++",
+    "kmeans++": "k-means++",
+    "afkmc2": "afkmc2",
+    "afk-mc2": "afkmc2",
+    "random": "random",
+}
+_CHAIN_LENGTH, _LONGEST_CHAIN = 200, 2**30
+_FEWEST_JUDGES, _MOST_JUDGES, _JUDGES_FOR_EACH_CLUSTER = 2**12, 2**14, 16
+_JUDGE_VALUES = 2**22
+
+
+@dataclass(frozen=True)
+class Seeding:
+    name: str
+    chain_length: int = _CHAIN_LENGTH
+
+
+def parse_init(init: object) -> Seeding | Array:
+    """From a name, ("afkmc2", chain length), or the centroids."""
+    if isinstance(init, str):
+        init = (init,)
+    if not (isinstance(init, tuple | list) and init and isinstance(init[0], str)):
+        return as_matrix("the initial centroids", init)  # type: ignore[arg-type]
+    check_choice("init", init[0].lower(), _NAMES)
+    name = _NAMES[init[0].lower()]
+    if len(init) == 1:
+        return Seeding(name)
+    if name != "afkmc2" or len(init) > 2:
+        raise OptionError(f"init is {init!r}. Only afkmc2 takes a setting, the length of its chains: ('afkmc2', 200).")
+    length = whole_number("the length of afkmc2's chains", init[1])
+    if not 1 <= length <= _LONGEST_CHAIN:
+        raise OptionError(f"the length of afkmc2's chains is {length}. Give 1 to {_LONGEST_CHAIN:,}; 200 is usual.")
+    return Seeding(name, length)
+
+
+def first_centroids(samples: Samples, clusters: int, init: Seeding | Array, seed: int) -> Array:
+    if not isinstance(init, Seeding):
+        if init.shape != (clusters, samples.features):
+            raise OptionError(
+                f"the initial centroids are {shape_text(init.shape)}, and must be {clusters} x {samples.features}. "
+                "Give a row for each cluster, and a column for each feature."
+            )
+        samples.check("the initial centroids", init)
+        return samples.as_centroids(init)
+    generator = np.random.default_rng(seed)
+    if init.name == "random" or clusters == samples.count:
+        chosen = generator.choice(samples.count, clusters, replace=False)
+    else:
+        chosen = np.full(clusters, generator.integers(samples.count))
+        chooser = (
+            _Chains(samples, generator, chosen[0], init.chain_length)
+            if init.name == "afkmc2"
+            else _PlusPlus(samples, generator, clusters)
+        )
+        for count in track(range(1, clusters), "Seeding"):
+            chosen[count] = chooser.choose(chosen[:count])
+    return samples.as_centroids(samples.values[chosen])
+
+
+def _draw(cumulative: Array, generator: Generator, count: int) -> Array:
+    """Rows, each as likely as its weight."""
+    return np.asarray(np.searchsorted(cumulative, (1 - generator.random(count)) * cumulative[-1]))
+
+
+def _nearest(table: Table, rows: Rows) -> Array:
+    distances = np.full((len(rows), 1), np.inf)
+    table.improve(rows, distances, np.full((len(rows), 1), -1, np.int32))
+    return distances[:, 0]
+
+
+class _PlusPlus:
+    """Greedy k-means++: of a few candidates, each drawn by its squared distance, the one that helps most is taken.
+
+    The samples are read once for many centroids, not once for each. A pool is drawn by the distances as they then
+    are, and a member is later accepted with the probability that its distance has fallen to, which is the same as
+    drawing it afresh. How much it helps is estimated on a fixed subset of the samples, the judges.
+    """
+
+    def __init__(self, samples: Samples, generator: Generator, clusters: int) -> None:
+        self._samples, self._generator, self._frame = samples, generator, samples.frame()
+        self._trials = 2 + int(math.log(clusters))
+        self._pool_size = self._trials * min(clusters, 2 * PANEL)
+        wanted = min(max(_JUDGES_FOR_EACH_CLUSTER * clusters, _FEWEST_JUDGES), _MOST_JUDGES)
+        judges = min(wanted, samples.count, max(_JUDGE_VALUES // samples.features, PANEL))
+        self._judges = np.sort(generator.choice(samples.count, judges, replace=False))
+        self._judge_table = Table(samples.rows(self._judges), self._frame)
+        self._distances = np.full(samples.count, np.inf)
+        self._known = 0  # centroids that the distances take account of
+        self._pool: Array = np.empty(0, np.int64)
+        self._pool_rows = samples.rows(self._pool)
+        self._thresholds = self._pool_distances = self._judge_distances = np.empty(0)
+
+    def choose(self, chosen: Array) -> int:
+        accepted = np.flatnonzero(self._thresholds < self._pool_distances)[: self._trials]
+        if len(accepted) < self._trials:
+            if not self._refill(chosen):
+                return int(chosen[0])
+            accepted = np.arange(self._trials)
+        rows = self._pool[accepted]
+        scale = self._frame.unit**2
+        after = np.minimum(self._judge_table.estimate(self._samples.rows(rows)), self._judge_distances)
+        gains = (self._judge_distances - after).sum(axis=1, dtype=np.float64)
+        # A candidate surely helps itself, even if it is far from every judge.
+        share = len(self._judges) / self._samples.count
+        best = np.argmax(gains + (1 - share) * scale * self._pool_distances[accepted])
+        self._judge_distances = np.maximum(after[best], 0)
+        rest = slice(accepted[-1] + 1, None)
+        self._pool, self._thresholds = self._pool[rest], self._thresholds[rest]
+        self._pool_rows = Rows(self._pool_rows.values[rest], self._samples.angular)
+        to_new = measure(self._pool_rows, self._samples.rows(rows[best, None]), np.zeros(len(self._pool), np.int32))
+        self._pool_distances = np.minimum(self._pool_distances[rest], to_new)
+        return int(rows[best])
+
+    def _refill(self, chosen: Array) -> bool:
+        """False once every sample is a copy of a centroid."""
+        samples, distances = self._samples, self._distances
+        if not distances.any():
+            return False
+        table = Table(samples.rows(chosen[self._known :]), self._frame)
+        self._known = len(chosen)
+
+        def lower(span: slice) -> None:
+            table.improve(samples.rows(span), distances[span, None], np.full((span.stop - span.start, 1), -1, np.int32))
+
+        for _ in samples.map(lower, len(table.points)):
+            pass
+        if not distances.any():
+            return False
+        self._pool = _draw(np.cumsum(distances), self._generator, self._pool_size)
+        self._pool_rows = samples.rows(self._pool)
+        self._pool_distances = distances[self._pool]
+        self._thresholds = self._pool_distances * self._generator.random(self._pool_size)
+        self._judge_distances = (distances[self._judges] * self._frame.unit**2).astype(np.float32)
+        return True
+
+
+class _Chains:
+    """AFK-MC2 (Bachem, Lucic, Hassani and Krause, 2016): a Markov chain stands in for each draw of k-means++."""
+
+    def __init__(self, samples: Samples, generator: Generator, first: int, length: int) -> None:
+        self._samples, self._generator, self._length = samples, generator, length
+        self._frame = samples.frame()
+        self._weights = samples.distances(samples.rows(np.array([first])).values, np.zeros(samples.count, np.int32))
+        self._weights += self._weights.mean() or 1
+        self._cumulative = np.cumsum(self._weights)
+
+    def choose(self, chosen: Array) -> int:
+        table = Table(self._samples.rows(chosen), self._frame)
+        state, state_merit = int(chosen[0]), 0.0
+        for span in spans(self._length, max(BLOCK_VALUES // self._samples.features, 1)):
+            rows = _draw(self._cumulative, self._generator, span.stop - span.start)
+            merits = _nearest(table, self._samples.rows(rows)) / self._weights[rows]
+            chances = self._generator.random(len(rows))
+            for row, merit, chance in zip(rows.tolist(), merits.tolist(), chances.tolist(), strict=True):
+                if merit > chance * state_merit:
+                    state, state_merit = row, merit
+        return state
