@@ -13,6 +13,7 @@ from dlakit.backend.export.folder import write_folder
 from dlakit.backend.export.memory_map import Addresses
 from dlakit.backend.export.uarts import UARTS
 from dlakit.backend.program import Program
+from dlakit.base.arrays import Array
 from dlakit.base.errors import OptionError, UnsupportedError, check_choice
 from dlakit.base.notices import notice
 from dlakit.cli import options
@@ -153,7 +154,8 @@ def _buffers(program: Program, feed: Feed, sources: list[str]) -> list[bytes]:
 def _random_buffers(program: Program) -> list[bytes]:
     """Zeros would hide most faults."""
     notice("there is no --input, so the trace runs on random values, the same ones each time.")
-    generator, batch = np.random.default_rng(0), {}
+    generator = np.random.default_rng(0)
+    batch: dict[str, Array] = {}
     for tensor in program.inputs:
         if tensor.dtype.kind == "f":
             batch[tensor.name] = generator.uniform(-1, 1, tensor.shape)

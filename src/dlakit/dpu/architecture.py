@@ -28,6 +28,8 @@ _SHARED = _fields(
     channel_augmentation=(26, 26),
     leaky_relu=(28, 28),
 )
+# An ELF stores no fingerprint, and only these parts of one follow from it for certain.
+STATED_BY_AN_ELF = sum(_SHARED[name].mask for name in ("family", "isa", "size", "image_groups"))
 _FIELDS = (
     _SHARED
     | _fields(

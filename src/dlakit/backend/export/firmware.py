@@ -30,7 +30,7 @@ class View:
     zero_point: int = 0
     layout: str = "dense"
     mappings: tuple[Axes, ...] = ()
-    """Each turns an index into the one that the next takes, and the last gives bytes. None are needed if it is dense."""
+    """Each turns an index into the one that the next takes, and the last gives bytes. A dense tensor needs none."""
 
     def __post_init__(self) -> None:
         if self.dtype.name not in TYPES:

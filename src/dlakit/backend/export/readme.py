@@ -35,8 +35,8 @@ def readme_fields(
         if preprocessing
         else "The program does not say how a picture becomes its input: prepare it as in training.",
         "compiler": _COMPILERS[firmware.cpu],
-        "main": "`dla_selftest.c` has a `main`. It runs the input that was given at export twice, compares every output "
-        "byte with the\nsimulator's, and prints the top classes and PASS or FAIL."
+        "main": "`dla_selftest.c` has a `main`. It runs the input that was given at export twice, compares every "
+        "output byte with the\nsimulator's, and prints the top classes and PASS or FAIL."
         if self_test
         else "Add a file with your `main`, or export again with `--input FILE` for a self-test that has one.",
         "driver": firmware.driver[0],

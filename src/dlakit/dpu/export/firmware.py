@@ -9,7 +9,8 @@ from dlakit.backend.export import c_text as c
 from dlakit.backend.export.firmware import Firmware, Step, View, dense, refuse_host_layers
 from dlakit.backend.export.memory_map import Addresses, MemoryMap, Packer
 from dlakit.dpu import registers as reg
-from dlakit.dpu.architecture import _SHARED
+from dlakit.dpu.architecture import STATED_BY_AN_ELF
+from dlakit.dpu.fixed_point import HALF_UP
 from dlakit.dpu.network import HostOperator, Network, Placed, Value, dense_strides
 from dlakit.dpu.program import DpuProgram, Job
 from dlakit.native.dpu_operations import REGIONS
@@ -19,8 +20,6 @@ DEFAULT_BASES = {"vivado": 0x8F00_0000, "vitis": 0x8000_0000}
 _DEFAULT_MEMORY = 0x3800_0000
 _DRIVER = "dla_dpu.c"
 _RENAMING = ("identity", "reshape", "reshape-fix", "flatten", "squeeze")
-# An ELF stores no fingerprint, and only these parts of one follow from it for certain.
-_STATED_BY_AN_ELF = sum(_SHARED[name].mask for name in ("family", "isa", "size", "image_groups"))
 
 
 def make_firmware(program: DpuProgram, addresses: Addresses, register_map: str, file: str) -> Firmware:
@@ -71,6 +70,8 @@ def _in_firmware(operator: HostOperator) -> bool:
             and axis in range(-rank, rank)
             and math.prod(source.shape[axis:]) == source.shape[axis]
         )
+    if operator.kind == "float2fix":
+        return bool(operator.attributes.get("round_mode", HALF_UP) == HALF_UP)
     unchanged = (source.dtype, source.fix_point) == (result.dtype, result.fix_point)
     return operator.kind == "fix2float" or (operator.kind in _RENAMING and unchanged)
 
@@ -159,7 +160,7 @@ def _placed(placed: Placed, regions: Mapping[int, int]) -> View:
 def _macros(network: Network, layout: reg.RegisterMap) -> dict[str, str]:
     numbers = {
         "FINGERPRINT": network.architecture.fingerprint,
-        "FINGERPRINT_MASK": _STATED_BY_AN_ELF if network.format == "elf" else 2**64 - 1,
+        "FINGERPRINT_MASK": STATED_BY_AN_ELF if network.format == "elf" else 2**64 - 1,
         "START": layout.start,
         "BUS": layout.bus,
         "BUS_SETTING": reg.BUS_SETTING,

@@ -3,7 +3,7 @@
 #include "dla_private.h"
 
 #ifndef DLA_SELFTEST_TIMEOUT_MS
-#define DLA_SELFTEST_TIMEOUT_MS 30000
+#define DLA_SELFTEST_TIMEOUT_MS 10000
 #endif
 
 #define SHOWN_CLASSES 5

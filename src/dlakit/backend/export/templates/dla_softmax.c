@@ -36,7 +36,8 @@ struct row {
     const struct dla_tensor *logits;
     uint32_t first;
     bool through_half;
-    float largest, sum;
+    float minus_largest; /* without an FPU, a subtraction would link in another large routine */
+    float sum;
 };
 
 static float logit(const struct row *row, uint32_t index) {
@@ -44,15 +45,16 @@ static float logit(const struct row *row, uint32_t index) {
     return row->through_half ? dla_from_half(dla_to_half(value, true)) : value;
 }
 
-static float weight(const struct row *row, uint32_t index) { return dla_exp(logit(row, index) - row->largest); }
+static float weight(const struct row *row, uint32_t index) { return dla_exp(logit(row, index) + row->minus_largest); }
 
 static void measure(struct row *row, uint32_t length) {
-    row->largest = logit(row, 0);
-    row->sum = 0;
+    float largest = logit(row, 0);
     for (uint32_t i = 1; i < length; i++) {
         float value = logit(row, i);
-        if (value > row->largest) row->largest = value;
+        if (value > largest) largest = value;
     }
+    row->minus_largest = -largest;
+    row->sum = 0;
     for (uint32_t i = 0; i < length; i++) row->sum += weight(row, i);
 }
 

@@ -75,10 +75,11 @@ static float within(float value, float limit) {
 }
 
 static int32_t nearest(float value) {
-    int32_t whole = (int32_t)value;
-    float rest = value - (float)whole;
-    if (rest > 0.5f || (rest == 0.5f && (DLA_ROUNDS_HALF_UP || whole & 1))) return whole + 1;
-    return rest < -0.5f || (rest == -0.5f && !DLA_ROUNDS_HALF_UP && whole & 1) ? whole - 1 : whole;
+    float twice = value * 2;
+    int32_t halves = (int32_t)twice, upwards;
+    if ((float)halves > twice) halves--;
+    upwards = (halves + (halves & 1)) / 2;
+    return !DLA_ROUNDS_HALF_UP && halves & upwards & 1 && (float)halves == twice ? upwards - 1 : upwards;
 }
 
 void dla_put(const struct dla_tensor *input, uint32_t index, float value) {
