@@ -15,7 +15,6 @@ from dlakit.dpu.network import HostOperator, Network, Placed, Value, dense_strid
 from dlakit.dpu.program import DpuProgram, Job
 from dlakit.native.dpu_operations import REGIONS
 
-# The registers are where AMD's reference designs have them.
 DEFAULT_BASES = {"vivado": 0x8F00_0000, "vitis": 0x8000_0000}
 _DEFAULT_MEMORY = 0x3800_0000
 _DRIVER = "dla_dpu.c"
