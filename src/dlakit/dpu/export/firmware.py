@@ -42,7 +42,7 @@ def make_firmware(program: DpuProgram, addresses: Addresses, register_map: str, 
         for name, packer in sized.packers.items()
     }
     schedule = _Schedule(program, bases)
-    logits = program._logits and schedule.views[program._logits.name]
+    logits = schedule.views[program._logits.name] if program._logits else None
     return Firmware(
         memory=memory,
         registers=window,
