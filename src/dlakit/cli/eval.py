@@ -13,7 +13,7 @@ from dlakit.report.accuracy import measure_accuracy
 @with_preprocessing_flags
 def command(
     program: options.NetworkPath,
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A folder of images, IDX, .npy or .npz[:key].")],
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A folder of images, LMDB, IDX, .npy or .npz[:key].")],
     *,
     labels: Annotated[
         str | None, text_option("--labels", "FILE", "IDX, an array or a `file label` list. [default: sub-folders]")
@@ -24,10 +24,11 @@ def command(
     calibration_table: options.CalibrationTable = None,
     flags: PreprocessingFlags,
     threads: options.Threads = None,
+    device: options.DeviceName = "cpu",
     as_json: options.Json = False,
 ) -> None:
     """Measure accuracy over a labelled data set."""
-    network, feed = open_network(program, weights, input_shape, target, calibration_table, threads, flags)
+    network, feed = open_network(program, weights, input_shape, target, calibration_table, threads, flags, device)
     accuracy = measure_accuracy(network, feed.open([data], labels))
     if as_json:
         print_json(dataclasses.asdict(accuracy))

@@ -74,12 +74,12 @@ class Feed:
 
 
 def open_program(
-    path: Path, target: str | None, calibration_table: Path | None, flags: PreprocessingFlags
+    path: Path, target: str | None, calibration_table: Path | None, flags: PreprocessingFlags, device: str = "cpu"
 ) -> tuple[Program, Feed]:
     """The flags replace single settings of the preprocessing that the program stores."""
     from dlakit._api import load_program
 
-    program = load_program(path, target=target, calibration_table=calibration_table)
+    program = load_program(path, target=target, calibration_table=calibration_table, device=device)
     shapes = {tensor.name: (1, *tensor.shape[1:]) for tensor in program.inputs}
     # Files that store no preprocessing come from the vendors' Caffe flows, which take BGR.
     preprocessing = with_default_order(flags.over(program.preprocessing), "bgr")
@@ -105,18 +105,19 @@ def open_network(
     calibration_table: Path | None,
     threads: int | None,
     flags: PreprocessingFlags,
+    device: str,
 ) -> tuple[Network, Feed]:
     """A compiled program, or a float model as its baseline."""
     if weights is None and not _is_model(path):
         if input_shapes:
             raise OptionError(f"--input-shape is for float models, and the shapes of {path} are fixed. Leave it out.")
-        program, feed = open_program(path, target, calibration_table, flags)
+        program, feed = open_program(path, target, calibration_table, flags, device)
         return CompiledNetwork(program, threads), feed
     model = open_model(path, weights, input_shapes)
     for flag, value in (("--target", target), ("--calibration-table", calibration_table), ("--threads", threads)):
         if value is not None:
             notice(f"{path} is a float model, so {flag} has no effect. Use dlakit compile to make a program of it.")
-    network = FloatNetwork(model)
+    network = FloatNetwork(model, device)
     preprocessing = with_default_order(flags.over(None), model._channel_order)
     return network, Feed(network.input_shapes, preprocessing, flags_given=flags != PreprocessingFlags())
 

@@ -39,12 +39,13 @@ def command(
     calibration_table: options.CalibrationTable = None,
     flags: PreprocessingFlags,
     threads: options.Threads = None,
+    device: options.DeviceName = "cpu",
     as_json: options.Json = False,
 ) -> None:
     """Simulate a program; print the top classes, or compare with a board's output."""
     sources = inputs or []
     check_destination(output, program, weights, expect, *(split_key(source)[0] for source in sources))
-    network, feed = open_network(program, weights, input_shape, target, calibration_table, threads, flags)
+    network, feed = open_network(program, weights, input_shape, target, calibration_table, threads, flags, device)
     if expect and not isinstance(network, CompiledNetwork):
         raise OptionError(f"--expect compares device buffers, and {program} is a float model. Compile it first.")
     entries: list[dict[str, Any]] = []

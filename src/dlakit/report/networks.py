@@ -1,6 +1,5 @@
 """A float model and a compiled program behind one face, so that `run` and `eval` treat them alike."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import numpy as np
 
 from dlakit.backend.program import Execution, Program, Ranking
 from dlakit.base.arrays import Array, FloatArray, Shape
+from dlakit.base.workers import usable_cores
 from dlakit.graph.ops import Softmax
 
 if TYPE_CHECKING:
@@ -33,7 +33,8 @@ class Network(ABC):
 
 
 class FloatNetwork(Network):
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: "Model", device: str = "cpu") -> None:
+        from dlakit.devices import open_device
         from dlakit.executor import Executor
 
         self.graph = graph = model._graph
@@ -42,7 +43,8 @@ class FloatNetwork(Network):
         # A float softmax vanishes too, far from the top class, so both sides rank by what feeds it.
         softmax = last and isinstance(last.op, Softmax) and is_class_vector(graph.shapes[last.output])
         self.ranked = last.inputs[0] if last and softmax else graph.outputs[0]
-        self.executor = Executor(graph.between((), dict.fromkeys((*graph.outputs, self.ranked))), model._weights())
+        part = graph.between((), dict.fromkeys((*graph.outputs, self.ranked)))
+        self.executor = Executor(part, model._weights(), open_device(device))
 
     def run(self, batch: Mapping[str, FloatArray]) -> Results:
         tensors, rows = self.executor.run(batch), len(next(iter(batch.values())))
@@ -54,7 +56,7 @@ class CompiledNetwork(Network):
     def __init__(self, program: Program, threads: int | None = None) -> None:
         self.program = program
         self.input_shapes = {tensor.name: (1, *tensor.shape[1:]) for tensor in program.inputs}
-        self.threads = _usable_cores() if threads is None else threads
+        self.threads = usable_cores() if threads is None else threads
 
     def run(self, batch: Mapping[str, FloatArray]) -> Results:
         return self._results(self.program._run(batch, threads=self.threads), len(next(iter(batch.values()))))
@@ -75,7 +77,3 @@ def is_class_vector(shape: Shape) -> bool:
 def top_classes(ranking: Ranking, count: int) -> Array:
     """The best classes of each row, best first. Ties go to the lower class."""
     return np.argsort(-ranking.values, axis=1, kind="stable")[:, :count]
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -251,12 +251,13 @@ def test_a_label_beyond_the_classes_is_refused(label, device):
 @pytest.mark.parametrize("rows", [3, 70])
 def test_the_c_loops_match_their_twins(rows, monkeypatch):
     x = np.random.default_rng(0).integers(3, size=(rows, 2, 9, 40))
+    window = "num_output: 2 kernel_size: 3 stride: 2 pad: 2 dilation: 2"
     net = make_net(
         layer(
             "Convolution",
             "x",
             "c",
-            "convolution_param { num_output: 2 kernel_size: 3 stride: 2 pad: 2 dilation: 2 weight_filler { value: 1 } }",
+            f"convolution_param {{ {window} weight_filler {{ value: 1 }} }}",
         ),
         layer("Pooling", "c", "y", "pooling_param { kernel_size: 3 stride: 2 pad: 1 }"),
         inputs={"x": x},

@@ -230,7 +230,7 @@ def test_memory_and_dummy_data(device):
             'dummy_data_param { shape { dim: 2 } data_filler { value: 4 } data_filler { type: "uniform" } }',
         ),
     )
-    with pytest.raises(Error, match="Call net.set_input_arrays"):
+    with pytest.raises(Error, match=r"Call net\.set_input_arrays"):
         net.forward()
     net.set_input_arrays(PIXELS.astype(np.float32), np.arange(3.0))
     net.blobs["fixed"].data[0] = 1
@@ -292,7 +292,7 @@ def test_gpu_mode_needs_no_set_device_and_may_follow_the_net(capsys):
     assert f"Using device {session.device.info}" in capsys.readouterr().err
     assert net.forward()["y"].tolist() == [[3, 3], [12, 12]]
     assert net._core.context.device.info.kind != "cpu"
-    with pytest.raises(Error, match="there is no device gpu:99. Choose from: gpu:0"):
+    with pytest.raises(Error, match=r"there is no device gpu:99\. Choose from: gpu:0"):
         caffe.set_device(99)
 
 

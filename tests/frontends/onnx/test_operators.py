@@ -7,6 +7,7 @@ from dlakit._model import load_model
 from dlakit.executor import Executor
 from dlakit.frontends.onnx import read_onnx_bytes, write_onnx
 from dlakit.graph import ops
+from support.devices import DEVICES, require_device
 from support.onnx_models import assert_same_outputs, random_batches, reference_outputs, write_model
 
 IMAGE = "float[N,4,7,6] x"
@@ -153,6 +154,15 @@ def test_matches_onnxruntime(tmp_path, inputs, body, opset, constants):
     copy = write_onnx(model._graph, model._store)
     assert_same_outputs(reference_outputs(copy, batches), expected)
     assert_same_outputs(Executor(*read_onnx_bytes(copy)).run(batches), expected)
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+@pytest.mark.parametrize(("inputs", "body", "opset", "constants"), CASES)
+def test_runs_on_a_device(tmp_path, inputs, body, opset, constants, device):
+    require_device(device)
+    model = load_model(write_model(tmp_path, inputs, body, opset=opset, **constants))
+    batches = random_batches(model._graph, 3)
+    assert_same_outputs(model.run(batches, device=device), model.run(batches))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 
 from dlakit.base.arrays import Array, FloatArray, shape_text
 from dlakit.base.caffe_schema import message_class
-from dlakit.base.errors import DataError, OptionError, check_choice
+from dlakit.base.errors import DataError, OptionError, UnsupportedError, check_choice
 from dlakit.base.files import PathLike
 from dlakit.base.notices import notice
 from dlakit.compat.caffe._session import session
@@ -131,6 +131,11 @@ class Net:
 
     def save(self, path: PathLike) -> None:
         files.save_weights(self._core, path)
+
+    def save_hdf5(self, path: PathLike) -> None:
+        raise UnsupportedError("HDF5 is not supported. Use save and copy_from, with a .caffemodel.")
+
+    load_hdf5 = save_hdf5
 
     def set_input_arrays(self, data: Array, labels: Array) -> None:
         layers = [layer for layer in self.layers if isinstance(layer, MemoryDataLayer)]

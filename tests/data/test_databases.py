@@ -1,0 +1,61 @@
+import os
+
+import lmdb
+import numpy as np
+import pytest
+
+from dlakit import Error, Preprocessing
+from dlakit.data.databases import Database, write_database
+from dlakit.data.datasets import open_data
+from support.caffe_nets import write_lmdb
+from support.commands import dlakit
+from support.demo import MODEL, SCALE
+
+PLANES = np.random.default_rng(0).integers(256, size=(5, 3, 2, 4), dtype=np.uint8)
+SHAPES = {"x": (1, 3, 2, 4)}
+
+
+def rows(data):
+    return np.concatenate([batch["x"] for batch in data.batches(2)])
+
+
+@pytest.mark.parametrize(("order", "step"), [("bgr", 1), ("rgb", -1)])
+def test_bytes_are_pictures_with_blue_first(tmp_path, order, step):
+    path = write_lmdb(tmp_path / "db", PLANES, range(5))
+    data = open_data(path, SHAPES, Preprocessing(pixel_scale=2, channel_order=order)).sample(3)
+    np.testing.assert_array_equal(rows(data), 2.0 * PLANES[data.labels, ::step])
+
+
+def test_floats_are_not_preprocessed(tmp_path):
+    data = open_data(write_lmdb(tmp_path / "db", PLANES / 4, range(5)), SHAPES, Preprocessing(pixel_scale=2))
+    np.testing.assert_array_equal(rows(data), PLANES / 4)
+
+
+def test_caffes_own_database_is_evaluated(data):
+    found = dlakit("eval", *MODEL, data / "caffe/solvers/sgd_inv_lenet/mnist64_lmdb", *SCALE, "--json").json
+    assert (found["count"], found["top1"] > 0.95) == (64, True)
+
+
+def test_damage_is_named(tmp_path):
+    os.truncate(write_lmdb(tmp_path / "cut", [PLANES[0]] * 999, [0] * 999) / "data.mdb", 20000)
+    with pytest.raises(Error, match="is truncated: it has 20,000 of"):
+        Database(tmp_path / "cut")
+    with lmdb.open(str(tmp_path / "other")) as environment, environment.begin(write=True) as transaction:
+        transaction.put(b"key", b"\xff not a datum")
+    with pytest.raises(Error, match="the record b'key' is not a Datum"):
+        open_data(tmp_path / "other", SHAPES, None)
+    (tmp_path / "CURRENT").touch()
+    with pytest.raises(Error, match="is a LevelDB database"):
+        Database(tmp_path)
+
+
+def test_a_database_is_written_whole_and_never_over_another(tmp_path):
+    def failing():
+        raise KeyboardInterrupt
+        yield
+
+    with pytest.raises(KeyboardInterrupt):
+        write_database(tmp_path / "db", failing())
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(Error, match="it exists already"):
+        write_database(tmp_path, [])
