@@ -62,7 +62,7 @@ def test_the_budget_limits_the_groups():
     centroids = np.zeros((1024, 1), np.float32)
     assert isinstance(choose_assigner(samples, centroids, Settings(0, memory_budget=2**24)), Lloyd)
     assert isinstance(choose_assigner(samples, centroids, Settings(0, memory_budget=2**26)), Fastest)
-    assert choose_assigner(samples, centroids, Settings(0, None, 100, 2**26))._lower.shape == (10**6, 11)
+    assert choose_assigner(samples, centroids, Settings(0, None, 100, 2**26))._lower.shape == (10**6, 8)
 
 
 def test_two_small_devices_share_samples_that_neither_can_hold():

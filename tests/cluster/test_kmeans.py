@@ -98,9 +98,12 @@ def test_seeding_is_as_good_as_scikit_learns_on_mnist(data):
     content = gzip.decompress((data / "images/mnist/t10k-images-idx3-ubyte.gz").read_bytes())
     images = np.frombuffer(content, np.uint8, offset=16).reshape(-1, 784).astype(np.float32)
     seeds = range(20)
-    peer = np.mean([scikit_learn(images, 10, random_state=seed).inertia_ for seed in seeds])
+    peer = 2.538262e10  # recorded: the mean of scikit-learn's KMeans(10, n_init=1, random_state=seed)
     for init in ("k-means++", "afkmc2"):
-        assert np.mean([dlakit.kmeans(images, 10, init=init, seed=seed).inertia for seed in seeds]) < 1.01 * peer
+        assert (
+            np.mean([dlakit.kmeans(images, 10, init=init, seed=seed, threads=1).inertia for seed in seeds])
+            < 1.01 * peer
+        )
 
 
 def test_seeding_finds_many_separate_clusters():

@@ -1,7 +1,7 @@
 """Progress bars: on standard error, on a terminal, and only when a command asks for them."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TypeVar
@@ -20,8 +20,25 @@ def showing_progress(wanted: bool = True) -> Iterator[None]:
         _wanted.reset(token)
 
 
+@contextmanager
+def status(description: str) -> Iterator[Callable[[str], None]]:
+    """For work whose length is not known. It gives a function that says how far the work has come."""
+    if not _shown():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status(Text(description)) as line:
+        yield lambda state: line.update(Text(f"{description}: {state}"))
+
+
+def _shown() -> bool:
+    return _wanted.get() and sys.stderr.isatty()
+
+
 def track(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
-    if not (_wanted.get() and sys.stderr.isatty()):
+    if not _shown():
         return items
     from rich.console import Console
     from rich.markup import escape

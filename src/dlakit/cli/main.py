@@ -21,6 +21,8 @@ COMMANDS = (
     "trtexec",
     "caffe",
     "devices",
+    "cluster",
+    "compress",
 )
 
 

@@ -2,14 +2,14 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dlakit.base.arrays import Array, ceil_div
-from dlakit.base.progress import track
+from dlakit.base.progress import status
 from dlakit.cluster.assignment import Assigner, Fastest, Lloyd, Yinyang
 from dlakit.cluster.means import spare_samples, update
 from dlakit.cluster.samples import Samples
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 MEMORY_BUDGET = 2**29
 # What a run needs besides the bounds: for each sample, each value of the centroids, and each thread.
-_SAMPLE_BYTES, _CENTROID_VALUE_BYTES, _THREAD_BYTES = 12, 48, 2**22
+_SAMPLE_BYTES, _CENTROID_VALUE_BYTES, _THREAD_BYTES = 16, 48, 2**22
 _THREAD_SUM_BYTES = 24
 
 
@@ -49,24 +49,38 @@ class Settings:
 
 
 def iterate(samples: Samples, centroids: Array, settings: Settings) -> Clustering:
-    """Moves `centroids` in place. It ends even with no limit, since a state that comes a second time stops it."""
+    """Moves `centroids` in place."""
+    labels = np.full(samples.count, -1, np.int32)
+    with status("Clustering") as show:
+        for step, reassignments, converged in _steps(samples, centroids, labels, settings):
+            show(f"iteration {step}, {reassignments:,} samples moved")
+            settings.report(step, reassignments)
+            # The last step only assigns, so the limit counts the updates.
+            if converged or step - 1 == settings.max_iterations:
+                break
+    lengths = distances_to_centroids(samples, centroids, labels)
+    inertia = float(np.square(lengths, out=lengths).sum())
+    return Clustering(centroids, labels, inertia, min(step, settings.max_iterations or step), converged)
+
+
+def _steps(samples: Samples, centroids: Array, labels: Array, settings: Settings) -> Iterator[tuple[int, int, bool]]:
+    """After each assignment: its number, how many samples moved, and whether there is no use in going on.
+
+    That comes sooner or later, since centroids that are seen a second time count as such.
+    """
     assigner = choose_assigner(samples, centroids, settings)
-    labels, counts = np.full(samples.count, -1, np.int32), np.zeros(len(centroids), np.int64)
-    seen: set[bytes] = set()
-    converged = False
-    for step in track(itertools.count(1), "Clustering"):
+    counts, seen = np.zeros(len(centroids), np.int64), set[bytes]()
+    for step in itertools.count(1):
         changed, reassignments = np.zeros(len(centroids), bool), 0
         for moves in assigner.assign(centroids, labels):
             counts += moves.joined - moves.left
             changed |= (moves.joined | moves.left) > 0
             reassignments += int(moves.joined.sum())
-        settings.report(step, reassignments)
         empty = np.flatnonzero(counts == 0)
         founders = spare_samples(samples, centroids, labels, len(empty)) if empty.size else empty
         state = hashlib.sha256(centroids.data).digest()
-        converged = state in seen or (reassignments <= settings.tolerance * samples.count and not founders.size)
-        if converged or step - 1 == settings.max_iterations:
-            break
+        calm = reassignments <= settings.tolerance * samples.count and not founders.size
+        yield step, reassignments, calm or state in seen
         seen.add(state)
         empty = empty[: len(founders)]
         changed[labels[founders]] = changed[empty] = True
@@ -74,10 +88,6 @@ def iterate(samples: Samples, centroids: Array, settings: Settings) -> Clusterin
         labels[founders], counts[empty] = empty, 1
         assigner.forget(founders)
         update(samples, centroids, labels, counts, changed)
-    del assigner
-    lengths = distances_to_centroids(samples, centroids, labels)
-    inertia = float(np.square(lengths, out=lengths).sum())
-    return Clustering(centroids, labels, inertia, min(step, settings.max_iterations or step), converged)
 
 
 def distances_to_centroids(samples: Samples, centroids: Array, labels: Array) -> Array:

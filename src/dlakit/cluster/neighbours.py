@@ -51,7 +51,9 @@ def nearest_neighbours(
         with Workers(len(accelerators)) as search.workers:
             pairs = sum(search.workers.map(search_share, range(len(accelerators))))
     else:
-        pairs = sum(search.workers.map(search_block, spans(samples.count, _BLOCK_ROWS)))
+        # Small blocks prune better, but with many features little is pruned, and each block packs what it looks at.
+        rows = min(max(4 * samples.features, _BLOCK_ROWS), 4 * _BLOCK_ROWS)
+        pairs = sum(search.workers.map(search_block, spans(samples.count, rows)))
     return neighbours, pairs / samples.count**2
 
 

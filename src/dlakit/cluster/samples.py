@@ -96,11 +96,14 @@ class Samples:
         return Frame(self._origin, 2.0 ** (30 - math.frexp(1 if self.angular else largest)[1]))
 
     def map(self, function: Callable[[slice], R], points: int = 1) -> Iterator[R]:
-        """Over blocks that take a short time against so many points. Their size depends on the number of threads."""
+        return self.workers.map(function, self.blocks(points))
+
+    def blocks(self, points: int) -> list[slice]:
+        """Blocks that take a short time against so many points. Their size depends on the number of threads."""
         fair = max(ceil_div(self.count, 4 * self.workers.threads), 2**24 // (points * (self.features + 32) + 2**12))
         brief = _BLOCK_PRODUCTS // (points * (self.features + 32))
         size = min(fair if self.workers.threads > 1 else self.count, brief, _BLOCK_ROWS, BLOCK_VALUES // self.features)
-        return self.workers.map(function, spans(self.count, max(size, 16)))
+        return spans(self.count, max(size, 16))
 
     def distances(self, centroids: Array, labels: Array) -> Array:
         """The squared distance from each sample to its centroid. For directions, that is the chord's square."""

@@ -137,8 +137,7 @@ class _PlusPlus:
         def lower(span: slice) -> None:
             table.improve(samples.rows(span), distances[span, None], np.full((span.stop - span.start, 1), -1, np.int32))
 
-        for _ in samples.map(lower, len(table.points)):
-            pass
+        samples.workers.run(lower, samples.blocks(len(table.points)))
         if not distances.any():
             return False
         self._pool = _draw(np.cumsum(distances), self._generator, self._pool_size)

@@ -12,7 +12,7 @@ from dlakit.graph import ops
 from dlakit.graph.core import Graph, Layer
 from dlakit.graph.parameters import Parameter, Store, literal
 
-_TOLERANCE = 1e-3
+_SUMMARY_SIZE, _SUMMARY_TOLERANCE = 2**14, 2e-4
 _STRETCHES_FOR_EACH_VALUE = 64
 # A layer with this share of exact zeros was pruned, and they stay zero.
 _PRUNED = 0.05
@@ -20,7 +20,8 @@ _PRUNED = 0.05
 
 @dataclass(frozen=True)
 class SharedLayer:
-    layer: Layer
+    users: list[Layer]
+    """More than one where the model ties their weights."""
     weights: FloatArray
     values: int
     error: float
@@ -36,7 +37,7 @@ class SharedLayer:
         return 4 * self.values + ceil_div(self.index_bits * self.weights.size, 8)
 
 
-def share_weights(graph: Graph, store: Store, values: int) -> tuple[Graph, dict[Parameter, SharedLayer]]:
+def share_weights(graph: Graph, store: Store, values: int) -> tuple[Graph, list[SharedLayer]]:
     """The graph with the weights of its convolutions and dense layers replaced, and what became of each."""
     shared: dict[Parameter, SharedLayer] = {}
     nodes = []
@@ -45,27 +46,32 @@ def share_weights(graph: Graph, store: Store, values: int) -> tuple[Graph, dict[
             weight = node.parameters["weight"]
             if weight not in shared:
                 with showing_progress(False):
-                    shared[weight] = _share(node.layer, weight.value(store), values)
+                    shared[weight] = _share(weight.value(store), values)
+            shared[weight].users.append(node.layer)
             parameters = {**node.parameters, "weight": literal(weight.name, shared[weight].weights)}
             node = dataclasses.replace(node, parameters=parameters)
         nodes.append(node)
-    return dataclasses.replace(graph, nodes=tuple(nodes)), shared
+    return dataclasses.replace(graph, nodes=tuple(nodes)), list(shared.values())
 
 
-def _share(layer: Layer, weights: FloatArray, values: int) -> SharedLayer:
+def _share(weights: FloatArray, values: int) -> SharedLayer:
     ordered = np.sort(weights, axis=None)
     distinct = 1 + int(np.count_nonzero(ordered[1:] != ordered[:-1]))
     if distinct <= values:
-        return SharedLayer(layer, weights, distinct, 0)
+        return SharedLayer([], weights, distinct, 0)
     pruned = values > 2 and np.count_nonzero(weights) <= (1 - _PRUNED) * weights.size
     free, ordered = (weights != 0, ordered[ordered != 0]) if pruned else (np.ones(weights.shape, bool), ordered)
     start = _even_in_error(ordered, values - int(pruned))
-    found = kmeans(weights[free][:, None], len(start), init=start[:, None], tolerance=_TOLERANCE)
+    # Most steps are taken on a summary: the means of equal runs of the ordered weights.
+    run = max(len(ordered) // max(_SUMMARY_SIZE, _STRETCHES_FOR_EACH_VALUE * values), 1)
+    summary = (
+        ordered[len(ordered) % run // 2 :][: len(ordered) // run * run].reshape(-1, run).mean(axis=1, keepdims=True)
+    )
+    rough = kmeans(summary, len(start), init=start[:, None], tolerance=_SUMMARY_TOLERANCE, threads=1)
+    found = kmeans(weights[free][:, None], len(start), init=rough.centroids)
     result = np.zeros_like(weights)
     result[free] = found.centroids[found.assignments, 0]
-    return SharedLayer(
-        layer, result, values, float(np.sqrt(found.inertia / np.square(ordered, dtype=np.float64).sum()))
-    )
+    return SharedLayer([], result, values, float(np.sqrt(found.inertia / np.square(ordered, dtype=np.float64).sum())))
 
 
 def _even_in_error(ordered: FloatArray, count: int) -> FloatArray:

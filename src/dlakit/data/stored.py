@@ -36,6 +36,13 @@ class StoredArray:
             values = self._read(file, 0, math.prod(self.shape))
         return values.reshape(self.shape, order="F" if self.column_major else "C")
 
+    def mapped(self) -> Array:
+        """A memory map, where the file is not compressed."""
+        with _reading(self.source), self.open() as file:
+            if isinstance(file, io.BufferedReader) and self.dtype.kind in "biuf" and math.prod(self.shape):
+                return np.memmap(file, self.dtype, "r", self.offset, self.shape, "F" if self.column_major else "C")
+        return self.load()
+
     def rows(self, indices: Iterable[int]) -> Iterator[Array]:
         """Rising indices are the quick order, since a compressed file seeks only forward."""
         if self.column_major:

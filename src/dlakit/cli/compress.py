@@ -1,0 +1,106 @@
+"""`dlakit compress`."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dlakit.base.errors import FileError, OptionError, UnsupportedError
+from dlakit.base.files import check_destination, read_bytes, write_bytes
+from dlakit.base.notices import notice
+from dlakit.cli import options
+from dlakit.cli.output import print_json, print_table
+from dlakit.cli.programs import open_model
+from dlakit.cluster.sharing import SharedLayer, share_weights
+from dlakit.data.pictures import channel_axis
+
+if TYPE_CHECKING:
+    from dlakit._model import Model
+
+_MOST_VALUES = 2**16
+
+
+def command(
+    model: options.ModelPath,
+    *,
+    clusters: Annotated[int, typer.Option("--clusters", "-k", metavar="K", help="Values that a layer may have.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT", help="An .onnx or, for a Caffe model, a .caffemodel.")
+    ],
+    weights: options.Weights = None,
+    input_shape: options.InputShapes = None,
+    as_json: options.Json = False,
+) -> None:
+    """Share each layer's weights among K values, by k-means."""
+    if not 2 <= clusters <= _MOST_VALUES:
+        raise OptionError(f"--clusters is {clusters}. Give 2 to {_MOST_VALUES:,}; 16 makes an index of four bits.")
+    as_caffemodel = output.suffix.lower() == ".caffemodel"
+    if output.suffix.lower() == ".prototxt" or (as_caffemodel and weights is None):
+        raise OptionError(f"cannot write {output}. Give an .onnx or, for a model with --weights, a .caffemodel.")
+    check_destination(output, model, weights)
+    source = open_model(model, weights, input_shape)
+    graph, layers = share_weights(source._graph, source._weights(), clusters)
+    if not layers:
+        raise UnsupportedError(f"{model} has no convolution or dense layer, so there is nothing to compress.")
+    if as_caffemodel and weights is not None:
+        write_bytes(output, _patched_caffemodel(weights, layers))
+    else:
+        from dlakit.frontends.onnx import write_onnx
+
+        write_bytes(output, write_onnx(graph, source._weights()))
+        _mention_channel_order(source, output)
+    _report(output, layers, as_json)
+
+
+def _patched_caffemodel(path: Path, layers: Collection[SharedLayer]) -> bytes:
+    """The file with nothing changed but the weights, so that whatever read it still does."""
+    from google.protobuf.message import DecodeError
+
+    from dlakit.base.caffe_schema import message_class
+    from dlakit.training.files import blob_message
+
+    try:
+        net = message_class("NetParameter").FromString(read_bytes(path))
+    except DecodeError:
+        raise FileError(f"{path} has settings that dlakit cannot write back. Write an .onnx instead.") from None
+    weights = {user.name: shared.weights for shared in layers for user in shared.users}
+    for layer in (*net.layer, *net.layers, *(old.layer for old in net.layers)):
+        if layer.name in weights and layer.blobs:
+            values = blob_message(weights[layer.name])
+            values.ClearField("shape")
+            layer.blobs[0].ClearField("data")
+            layer.blobs[0].ClearField("double_data")
+            layer.blobs[0].MergeFrom(values)
+    return bytes(net.SerializeToString())
+
+
+def _mention_channel_order(source: "Model", output: Path) -> None:
+    shape = source.inputs[0].shape
+    if source._format == "caffe" and (axis := channel_axis(shape)) and shape[axis] == 3:
+        notice(f"{output} is ONNX, which dlakit feeds RGB by default. Give --channel-order bgr to keep Caffe's order.")
+
+
+def _report(output: Path, layers: Collection[SharedLayer], as_json: bool) -> None:
+    before, after = sum(layer.weights.nbytes for layer in layers), sum(layer.size for layer in layers)
+    rows = [
+        {
+            "name": layer.users[0].name,
+            "weights": layer.weights.size,
+            "values": layer.values,
+            "index_bits": layer.index_bits,
+            "bytes": layer.size,
+            "error": layer.error,
+        }
+        for layer in layers
+    ]
+    if as_json:
+        print_json({"output": str(output), "layers": rows, "original_bytes": before, "bytes": after})
+        return
+    formats = ("", ",", ",", "", ",", ".2%")
+    cells = [list(map(format, row.values(), formats)) for row in rows]
+    print_table(("layer", "weights", "values", "bits", "bytes", "error"), cells, right=range(1, 6))
+    print(
+        f"codebooks and indices would take {after:,} bytes, against {before:,} as float32: {before / after:.1f}x less"
+    )
+    print(f"wrote {output}")
