@@ -7,14 +7,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from dlakit.base.errors import FileError
+from dlakit.base.errors import FileError, OptionError
 
 PathLike = str | os.PathLike[str]
 
 
+def as_path(path: PathLike) -> Path:
+    """Refuses a file's contents, or an open file, given in place of its name."""
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"a file's path is needed, not a {type(path).__name__} object. Give it as a str or a Path.")
+    return Path(path)
+
+
 def read_bytes(path: PathLike) -> bytes:
     try:
-        return Path(path).read_bytes()
+        return as_path(path).read_bytes()
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
 
@@ -22,7 +29,7 @@ def read_bytes(path: PathLike) -> bytes:
 def read_text(path: PathLike) -> str:
     """The file as UTF-8 text, without a byte-order mark and with every line end as a newline."""
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        return as_path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
     except UnicodeDecodeError as error:
@@ -46,7 +53,7 @@ def check_destination(path: Path | None, *sources: PathLike | None) -> None:
 @contextmanager
 def atomic_output(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it has been written whole."""
-    destination = Path(path).resolve()
+    destination = as_path(path).resolve()
     partial = destination.parent / f".dlakit-{secrets.token_hex(6)}.partial"
     try:
         if destination.exists() and not destination.is_file():

@@ -1,11 +1,10 @@
 """Knows a file by its content, and says what it is when it is no model."""
 
 import re
-from pathlib import Path
 from typing import Literal
 
 from dlakit.base.errors import FileError
-from dlakit.base.files import PathLike
+from dlakit.base.files import PathLike, as_path
 
 Format = Literal["onnx", "prototxt", "caffemodel"]
 
@@ -27,7 +26,7 @@ _OTHER_FILES = (
 
 def file_format(path: PathLike) -> Format:
     try:
-        with Path(path).open("rb") as file:
+        with as_path(path).open("rb") as file:
             head = file.read(4096).removeprefix(b"\xef\xbb\xbf")
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
