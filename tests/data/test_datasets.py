@@ -170,6 +170,16 @@ def test_label_lists_as_people_save_them(files, top, line):
     assert np.array_equal(open_data("folder", SHAPES, HALF, labels="list.txt").labels, LABELS)
 
 
+@pytest.mark.parametrize("labels", ["labels-idx1", "list.txt"])
+def test_labels_without_names_get_a_notice_where_the_files_do_not_sort_by_number(files, caplog, labels):
+    np.savetxt("list.txt", LABELS)
+    open_data("folder", SHAPES, HALF, labels=labels)
+    assert not caplog.text
+    (files / "folder/digit 6.PNG").rename("folder/digit 10.PNG")
+    open_data("folder", SHAPES, HALF, labels=labels)
+    assert "in which digit 10.PNG comes before digit 2.PNG. If that is not their order" in caplog.text
+
+
 def test_list_selects_its_files_and_says_so(files, caplog):
     (files / "list.txt").write_text("digit 5.PNG 9\ngone.png 0\ndigit 2.PNG 4\n")
     data = open_data("folder", SHAPES, HALF, labels="list.txt")

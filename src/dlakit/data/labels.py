@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -31,13 +32,30 @@ def read_labels(source: PathLike, count: int, files: Sequence[str] | None) -> Ar
     path, key = split_key(source)
     arrays = open_arrays(path)
     if arrays is not None:
-        return array_labels(pick(arrays, path, key, "the labels", could_be_labels), count)
-    entries = _read_list(path)
-    if files is None or not entries[0][0]:
-        if entries[0][0]:
-            raise DataError(f"{path} labels files by name, and the data is an array. Give one label a line, in order.")
-        return _checked(np.array([label for _, label in entries]), str(path), count)
-    return _match_files(path, entries, files)
+        labels = array_labels(pick(arrays, path, key, "the labels", could_be_labels), count)
+    elif not (entries := _read_list(path))[0][0]:
+        labels = _checked(np.array([label for _, label in entries]), str(path), count)
+    elif files is None:
+        raise DataError(f"{path} labels files by name, and the data is an array. Give one label a line, in order.")
+    else:
+        return _match_files(path, entries, files)
+    _notice_unclear_order(path, files or ())
+    return labels
+
+
+def _notice_unclear_order(path: Path, files: Sequence[str]) -> None:
+    """Labels without names were most likely written by counting, and 10.png sorts before 2.png."""
+    for first, second in pairwise(files):
+        if _padded(first) > _padded(second):
+            notice(
+                f"{path} names no files, so its labels go to them in the order of their names as text, in which "
+                f"{first} comes before {second}. If that is not their order, write `file label` on each line."
+            )
+            return
+
+
+def _padded(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(32), name)
 
 
 def read_file_list(path: Path) -> list[tuple[str, int]]:
