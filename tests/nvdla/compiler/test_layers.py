@@ -100,6 +100,7 @@ def test_a_layer_stays_on_the_accelerator_and_matches_onnxruntime(tmp_path, laye
 
 LARGE = {
     "tiled in width": ((64, 3, 900), lambda s, x: s.conv(x, 9, pads=[1] * 4)),
+    "taller than a release": ((1, 5000, 1), lambda s, x: s.conv(x, 3, (3, 1))),
     "kernels beyond the buffer": ((400, 7, 8), lambda s, x: s.op("Relu", s.conv(x, 20, (7, 7)))),
     "groups beyond the buffer": ((700, 7, 7), lambda s, x: s.conv(x, 20, (7, 7), group=2)),
     "dense from 9,000 channels": ((9000,), lambda s, x: s.dense(x, 20)),
@@ -176,3 +177,10 @@ def test_an_output_may_be_an_input_s_twin_or_another_output_s(tmp_path):
     y = sketch.conv(x, 4)
     _, errors = sketch.compiled(tmp_path, sketch.op("Identity", x), y, sketch.op("Flatten", y))
     assert max(errors) < INT8
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_function_that_overflows_far_out_compiles_without_a_warning(tmp_path):
+    sketch = Sketch()
+    output = sketch.op("Exp", sketch.input(3, 4, 4))
+    assert sketch.compiled(tmp_path, output, target="nv_full", precision="fp16")[1][0] < FP16

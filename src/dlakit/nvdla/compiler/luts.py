@@ -73,9 +73,9 @@ def straight_beyond(function: Function) -> Range | None:
     """A range outside which the function is a straight line, as most activations are, so that fp16 needs no data."""
     for reach in _STRAIGHT_FROM:
         ends, step = np.array([-reach, reach]), np.array([-reach, reach]) / (_LO_CELLS / 2)
-        slopes = (function(ends) - function(ends - step)) / step
         beyond = [ends * factor for factor in (1.1, 1.5, 3, _FAR / reach)]
         with np.errstate(invalid="ignore"):
+            slopes = (function(ends) - function(ends - step)) / step
             if all(np.allclose(function(ends) + slopes * (x - ends), function(x), 1e-3, 1e-3) for x in beyond):
                 return Range(-reach, reach)
     return None

@@ -11,6 +11,8 @@ DEFAULT_SRAM_SIZE = 512 * 1024
 
 # What one operation's registers hold, on every configuration. Larger layers are rewritten or tiled.
 MAX_SIZE = 8192
+# A convolution releases its rows of the buffer in one go.
+MAX_FETCHED_ROWS = 4096
 MAX_KERNEL = 32
 MAX_DILATION = 32
 MAX_PADDING = 31

@@ -11,7 +11,7 @@ from dlakit.graph.core import Node
 from dlakit.graph.ops import Pair, Window
 from dlakit.nvdla.compiler.blocks import Block, channel_blocks, group_starts, pixel_channels
 from dlakit.nvdla.compiler.passes import SdpPass, UnitPass
-from dlakit.nvdla.compiler.target import MAX_SIZE, Target
+from dlakit.nvdla.compiler.target import MAX_FETCHED_ROWS, MAX_SIZE, Target
 from dlakit.nvdla.hardware import buffer
 from dlakit.nvdla.hardware.layouts import weight_bytes
 
@@ -79,7 +79,7 @@ class _Problem:
 
     def most(self, axis: int, fetched: int) -> int:
         """The most outputs along an axis that so many inputs are sure to serve."""
-        fetched = min(fetched, MAX_SIZE)
+        fetched = min(fetched, MAX_SIZE if axis else MAX_FETCHED_ROWS)
         whole = self.output_size[axis]
         if self.fetched(axis, whole) <= fetched and self.computed(axis, whole) <= MAX_SIZE:
             return whole
