@@ -8,6 +8,7 @@ from dlakit import load_program
 from support.commands import dlakit
 from support.demo import MODEL, PROTOTXT, SCALE, SEVEN, WEIGHTS, compile_demo, edited_table
 from support.networks import seeded_caffemodel
+from support.sketches import Sketch
 
 LAYERS = ["data", "conv1", "relu1", "pool1", "conv2", "relu2", "pool2", "ip1", "relu3", "ip2", "prob"]
 TRAINED_WITH = {
@@ -193,3 +194,13 @@ def test_layers_split_into_tiles(tmp_path):
     assert dlakit("compile", *model, *options).text
     report = compare(tmp_path / "net.nvdla", tmp_path / "x.npy", "--json", model=model).json
     assert report["layers"][-1]["own_error"] < 0.03
+
+
+def test_a_last_softmax_is_no_divergence_though_a_reshape_follows_it(tmp_path):
+    sketch = Sketch()
+    output = sketch.op("Reshape", sketch.op("Softmax", sketch.dense(sketch.input(8), 300), name="prob"), [1, 300, 1, 1])
+    sketch.compiled(tmp_path, output)[0].save(tmp_path / "net.nvdla")
+    np.savez(tmp_path / "rows.npz", **sketch.batch(2))
+    report = compare(tmp_path / "net.nvdla", tmp_path / "rows.npz", "--json", model=[tmp_path / "sketch.onnx"]).json
+    assert next(layer for layer in report["layers"] if layer["name"] == "prob")["own_error"] > 0.5
+    assert report["first_divergence"] is None

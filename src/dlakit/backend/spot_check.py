@@ -7,9 +7,9 @@ from dlakit.base.errors import DataError
 from dlakit.base.notices import notice
 from dlakit.data.datasets import DataSet
 from dlakit.executor import Executor
-from dlakit.graph import ops
 from dlakit.graph.core import Graph
 from dlakit.graph.parameters import Store
+from dlakit.graph.softmaxes import softmax_behind
 
 _ROWS = 2
 _WORRYING = 0.25
@@ -40,7 +40,5 @@ def spot_check(graph: Graph, store: Store, program: Program, data: DataSet) -> N
 
 def _judged_by(graph: Graph, output: str) -> str:
     """An int8 softmax loses its small values whatever the scales are, so its input stands in for it."""
-    node = graph.producers.get(output)
-    while node and isinstance(node.op, ops.Reshape | ops.Transpose | ops.Identity):
-        node = graph.producers.get(node.inputs[0])
-    return node.inputs[0] if node and isinstance(node.op, ops.Softmax) else output
+    softmax = softmax_behind(graph, output)
+    return softmax.inputs[0] if softmax else output

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dlakit.graph import ops
 from dlakit.graph.core import Graph, Layer
+from dlakit.graph.softmaxes import softmax_behind
 from dlakit.report.comparison import Measurement
 
 DIVERGENT = 0.1
@@ -60,8 +61,8 @@ def layer_results(graph: Graph, measurements: Mapping[str, Measurement]) -> list
 
 
 def is_final_softmax(graph: Graph, tensor: str) -> bool:
-    node = graph.producers.get(tensor)
-    return node is not None and tensor in graph.outputs and isinstance(node.op, ops.Softmax)
+    softmax = softmax_behind(graph, tensor)
+    return softmax is not None and any(softmax_behind(graph, output) is softmax for output in graph.outputs)
 
 
 def first_divergence(graph: Graph, measurements: Mapping[str, Measurement], sees_inside: bool) -> Divergence | None:

@@ -118,3 +118,41 @@ def test_a_batch_norm_that_folds_to_nan_is_refused(tmp_path):
     )
     with pytest.raises(dlakit.Error, match=r"bad \(Conv\): its weight holds NaN or infinity, once any batch norm"):
         sketch.compiled(tmp_path, output, target="nv_full", precision="fp16")
+
+
+def rounded(sketch, x, scale, zero_point):
+    grid = (np.float32(scale), np.uint8(zero_point))
+    return sketch.op("DequantizeLinear", sketch.op("QuantizeLinear", x, *grid), *grid)
+
+
+def quantised_classifier(top):
+    sketch = Sketch()
+    logits = rounded(sketch, sketch.dense(rounded(sketch, sketch.input(12), 3 / 255, 128), 4), 8 / 255, 128)
+    return sketch, rounded(sketch, sketch.op("Softmax", logits, name="prob"), top / 255, 0)
+
+
+def test_a_qdq_model_s_last_softmax_needs_no_fallback(tmp_path):
+    sketch, output = quantised_classifier(top=1)
+    assert sketch.compiled(tmp_path, output, calibration=None)[1][0] < 0.03
+
+
+def test_rounding_that_clips_a_softmax_is_not_dropped(tmp_path):
+    sketch, output = quantised_classifier(top=0.3)
+    with pytest.raises(dlakit.Error, match=r"prob \(Softmax\) does not fit nv_small: other layers read its result"):
+        sketch.compiled(tmp_path, output, calibration=None)
+    assert sketch.compiled(tmp_path, output, calibration=None, allow_fallback=True)[1][0] < 0.02
+
+
+@pytest.mark.parametrize("target", ["nv_small", "nv_large"])
+def test_a_host_layer_s_result_takes_the_qdq_model_s_own_scale(tmp_path, target):
+    sketch = Sketch()
+    x = sketch.op("Resize", rounded(sketch, sketch.input(3, 5, 5), 3 / 255, 128), "", [1.0, 1, 2, 2], mode="linear")
+    output = rounded(sketch, sketch.conv(rounded(sketch, x, 2 / 255, 70), 4), 6 / 255, 128)
+    assert sketch.compiled(tmp_path, output, target=target, calibration=None, allow_fallback=True)[1][0] < 0.02
+
+
+def test_the_gaps_in_a_qdq_model_s_scales_are_named(tmp_path):
+    sketch = Sketch()
+    output = sketch.conv(rounded(sketch, sketch.input(3, 5, 5), 3 / 255, 128), 4, name="bare")
+    with pytest.raises(dlakit.Error, match=r"Q/DQ nodes give no scale for bare \(Conv\), and int8 needs one there"):
+        sketch.compiled(tmp_path, output, calibration=None)

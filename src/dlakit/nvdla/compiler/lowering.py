@@ -16,6 +16,7 @@ from dlakit.graph.core import Graph, GraphBuilder, Layer, Node
 from dlakit.graph.curves import gather_curves
 from dlakit.graph.folding import constant_of, fold, is_channel_scale
 from dlakit.graph.parameters import Derived, Parameter
+from dlakit.graph.softmaxes import keeps_probabilities, softmax_behind
 from dlakit.nvdla.compiler import elementwise, limits, pooling
 from dlakit.nvdla.compiler.convolutions import Filter, convolve, convolve_transposed, read_image
 from dlakit.nvdla.compiler.cubes import CHANNELS, COLUMNS, ROWS, Cubes
@@ -235,6 +236,9 @@ class _Lowering:
                 return lambda x: cubes.emit(op, x)
             case ops.Clip():
                 return lambda x: elementwise.clip(cubes, x, op.low, op.high)
+            case ops.FakeQuantize() if self._rounds_cpu_task(node):
+                # The task's result has a grid of its own, and nothing can run after it.
+                return lambda x: x
             case ops.FakeQuantize():
                 return lambda x: elementwise.fake_quantize(cubes, x, op)
             case Curve():
@@ -242,6 +246,10 @@ class _Lowering:
             case ops.Scale() if is_channel_scale(node) and node.parameters["scale"].shape == (1,):
                 return lambda x: cubes.emit(op, x, **node.parameters)
         return None
+
+    def _rounds_cpu_task(self, node: Node) -> bool:
+        softmax = softmax_behind(self.graph, node.output)
+        return softmax is not None and softmax.output not in self.host_nodes
 
     def _kept_alike(self, tensors: tuple[str, ...]) -> bool:
         views = [self.views.get(name) for name in tensors]
@@ -282,12 +290,10 @@ class _Lowering:
         return self._move(node)
 
     def _is_last(self, tensor: str) -> bool:
-        """Whether nothing but changes of shape follows."""
+        """Whether nothing follows that would change a softmax's values."""
         readers = self.graph.consumers[tensor]
         return all(
-            isinstance(node.op, Step | ops.Identity)
-            and node.output not in self.host_nodes
-            and self._is_last(node.output)
+            keeps_probabilities(node.op) and node.output not in self.host_nodes and self._is_last(node.output)
             for node in readers
         )
 

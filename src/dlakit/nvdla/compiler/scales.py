@@ -101,7 +101,8 @@ def _require_ranges(plan: Plan, ranges: Mapping[str, Range], source: DataSet | T
     missing = {name for name in (*needed, *schedule.table_inputs) if not is_known(ranges[name])}
     if not missing:
         return
-    if not isinstance(source, Table):
+    has_own_scales = any(isinstance(node.op, ops.FakeQuantize) for node in lowered.source.nodes)
+    if not (isinstance(source, Table) or has_own_scales):
         raise CalibrationError(
             "int8 needs the range of each layer's values, and no calibration was given. Pass --calibrate with a few "
             "dozen typical inputs, or --calibration-table with NVIDIA's or TensorRT's table."
@@ -111,6 +112,11 @@ def _require_ranges(plan: Plan, ranges: Mapping[str, Range], source: DataSet | T
     producers = lowered.source.producers
     tensors = [named[cube] for cube in causes]
     names = [str(producers[name].layer) if name in producers else f"the input {name}" for name in tensors]
+    if not isinstance(source, Table):
+        raise CalibrationError(
+            f"the model's Q/DQ nodes give no scale for {', '.join(names)}, and int8 needs one there. "
+            "Pass --calibrate with a few dozen typical inputs, or --calibration-table; the model's own scales are kept."
+        )
     raise CalibrationError(
         f"{source.source} has no entry for {', '.join(names)}, and int8 needs a scale there. "
         "Add one to the table, check that the table is this model's, or pass --calibrate with data instead."

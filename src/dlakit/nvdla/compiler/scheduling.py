@@ -41,7 +41,7 @@ class _Scheduler:
 
     def run(self) -> Schedule:
         for name in self.graph.inputs:
-            self._pin_input(name)
+            self._pin_host_written(name)
             self._define(name, Layer(name.rpartition("#")[0], "Input"))
         for node in self.graph.nodes:
             if node.output not in self.taken:
@@ -65,8 +65,8 @@ class _Scheduler:
             pins=self.pins,
         )
 
-    def _pin_input(self, name: str) -> None:
-        """An input that the model quantises at once is given on that grid."""
+    def _pin_host_written(self, name: str) -> None:
+        """An input, or a host layer's result, that the model quantises at once is written on that grid."""
         reader = self.graph.sole_consumer(name)
         if reader and name in self.lowered.images and reader.output in self.lowered.averages:
             reader = self.graph.sole_consumer(reader.output)
@@ -98,7 +98,9 @@ class _Scheduler:
                 self._run_cdp(node)
             case Subgraph() if not isinstance(op, Curve):
                 host = next(host for host in self.lowered.hosts if node.output in writes(host))
-                self.taken.update(writes(host))
+                for name in writes(host):
+                    self.taken.add(name)
+                    self._pin_host_written(name)
                 self._append(host)
             case _:
                 step, nodes = fuse(self.graph, node, self.taken, self.target, source in self.lowered.images)

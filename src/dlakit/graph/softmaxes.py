@@ -1,0 +1,20 @@
+"""Finds the softmax that a network ends in, behind whatever an exporter has put after it."""
+
+from dlakit.graph import ops
+from dlakit.graph.core import Graph, Node
+
+_NEARLY_ONE = 0.99
+
+
+def keeps_probabilities(op: ops.Op) -> bool:
+    """True of a change of shape, and of a QDQ model's rounding if it clips nothing from 0 to 1."""
+    if isinstance(op, ops.FakeQuantize):
+        return op.low <= op.zero_point and (op.high - op.zero_point) * op.scale > _NEARLY_ONE
+    return isinstance(op, ops.Reshape | ops.Transpose | ops.Identity)
+
+
+def softmax_behind(graph: Graph, tensor: str) -> Node | None:
+    node = graph.producers.get(tensor)
+    while node and keeps_probabilities(node.op):
+        node = graph.producers.get(node.inputs[0])
+    return node if node and isinstance(node.op, ops.Softmax) else None
