@@ -156,3 +156,10 @@ def test_the_gaps_in_a_qdq_model_s_scales_are_named(tmp_path):
     output = sketch.conv(rounded(sketch, sketch.input(3, 5, 5), 3 / 255, 128), 4, name="bare")
     with pytest.raises(dlakit.Error, match=r"Q/DQ nodes give no scale for bare \(Conv\), and int8 needs one there"):
         sketch.compiled(tmp_path, output, calibration=None)
+
+
+def test_readers_may_each_have_the_same_qdq_pair(tmp_path):
+    sketch = Sketch()
+    x = sketch.conv(rounded(sketch, sketch.input(3, 5, 5), 3 / 255, 128), 4)
+    branches = [rounded(sketch, sketch.conv(rounded(sketch, x, 6 / 255, 128), 4), 6 / 255, 128) for _ in range(2)]
+    assert max(sketch.compiled(tmp_path, *branches, calibration=None)[1]) < 0.03

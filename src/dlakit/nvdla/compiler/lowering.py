@@ -99,6 +99,7 @@ class _Lowering:
         self.inputs: dict[str, View] = {}
         self.hosts: list[HostPiece] = []
         self._materialised: dict[tuple[View, Shape], str] = {}
+        self._rounded: dict[tuple[str, ops.FakeQuantize], str] = {}
 
     def run(self) -> dict[str, str]:
         """Returns why nodes were refused, by their outputs."""
@@ -240,12 +241,18 @@ class _Lowering:
                 # The task's result has a grid of its own, and nothing can run after it.
                 return lambda x: x
             case ops.FakeQuantize():
-                return lambda x: elementwise.fake_quantize(cubes, x, op)
+                return lambda x: self._round(x, op)
             case Curve():
                 return lambda x: cubes.table(x, op)
             case ops.Scale() if is_channel_scale(node) and node.parameters["scale"].shape == (1,):
                 return lambda x: cubes.emit(op, x, **node.parameters)
         return None
+
+    def _round(self, cube: str, grid: ops.FakeQuantize) -> str:
+        """Models for TensorRT give each reader a Q/DQ pair of its own. As one, they set their source's scale."""
+        if (cube, grid) not in self._rounded:
+            self._rounded[cube, grid] = elementwise.fake_quantize(self.cubes, cube, grid)
+        return self._rounded[cube, grid]
 
     def _rounds_cpu_task(self, node: Node) -> bool:
         softmax = softmax_behind(self.graph, node.output)
