@@ -16,7 +16,7 @@ Window = Sequence[tuple[int, int]]
 
 
 def add_patches(terms: Array, image: FloatArray, window: Window) -> None:
-    """Adds terms of channels x taps x height x width x rows to a dense image. What falls outside it is dropped."""
+    """Adds terms of channels x taps x height x width x rows to a dense image, which must hold every window."""
     assert image.flags.c_contiguous
     _call("dlakit_add_patches", image.shape, terms.shape[2:4], window, terms, image)
 

@@ -18,6 +18,9 @@ from dlakit.frontends.caffe.net_layers import LayerGraph, layer_graph
 from dlakit.training.blob import Blob
 from dlakit.training.fillers import blob_filler, fill
 
+USERS_FAULT = "It was raised in the Python layer"
+"""Starts the note on an exception from a user's own code, which keeps its type as it does in pycaffe."""
+
 
 @dataclass
 class Context:
@@ -169,7 +172,7 @@ class PythonLayer(NetLayer):
         settings = self.settings.python_param
         try:
             kind = getattr(importlib.import_module(settings.module), settings.layer)
-        except (ImportError, AttributeError, ValueError) as error:
+        except Exception as error:
             raise ModelError(
                 f"{self} cannot load the class {settings.layer!r} of the module {settings.module!r}: {error}. "
                 "Check python_param, and put the module's folder on PYTHONPATH."
@@ -180,13 +183,13 @@ class PythonLayer(NetLayer):
         self._bottoms = [Blob(shape) for shape in bottoms]
         in_place = dict(zip(self.settings.bottom, self._bottoms, strict=True))
         self._tops = [in_place.get(name) or Blob() for name in self.settings.top]
-        self.instance.setup(self._bottoms, self._tops)
+        self._call("setup", self._bottoms, self._tops)
         self.reshape(bottoms, tops)
 
     def reshape(self, bottoms: Sequence[Shape], tops: Sequence[Blob]) -> None:
         for own, shape in zip(self._bottoms, bottoms, strict=True):
             own.reshape(*shape)
-        self.instance.reshape(self._bottoms, self._tops)
+        self._call("reshape", self._bottoms, self._tops)
         for top, own in zip(tops, self._tops, strict=True):
             top.reshape(*own.shape)
 
@@ -194,8 +197,8 @@ class PythonLayer(NetLayer):
         for own, values in zip(self._bottoms, bottoms, strict=True):
             own.reshape(*values.shape)
             own.data[...] = to_host(values)
-        self.instance.reshape(self._bottoms, self._tops)
-        self.instance.forward(self._bottoms, self._tops)
+        self._call("reshape", self._bottoms, self._tops)
+        self._call("forward", self._bottoms, self._tops)
         return [to_device(self.context.device, own.values.read(CPU)) for own in self._tops]
 
     def backward(
@@ -203,5 +206,12 @@ class PythonLayer(NetLayer):
     ) -> Sequence[Array | None]:
         for own, gradient in zip(self._tops, of_tops, strict=True):
             own.diff[...] = to_host(gradient)
-        self.instance.backward(self._tops, list(propagate), self._bottoms)
+        self._call("backward", self._tops, list(propagate), self._bottoms)
         return [to_device(self.context.device, own.gradients.read(CPU)) for own in self._bottoms]
+
+    def _call(self, method: str, *arguments: object) -> None:
+        try:
+            getattr(self.instance, method)(*arguments)
+        except Exception as error:
+            error.add_note(f"{USERS_FAULT} {self.name}, by its {method}.")
+            raise

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -13,7 +14,10 @@ def log(message: str) -> None:
     if os.environ.get(LEVEL_VARIABLE, "0") in ("", "0"):
         caller = sys._getframe(1)
         place = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
-        print(f"I{datetime.now():%m%d %H:%M:%S.%f} {os.getpid():5} {place}] {message}", file=sys.stderr, flush=True)
+        line = f"I{datetime.now():%m%d %H:%M:%S.%f} {os.getpid():5} {place}] {message}"
+        # A hang-up takes the terminal, and Ctrl-C takes `tee`, just when a snapshot must still be written.
+        with suppress(OSError):
+            print(line, file=sys.stderr, flush=True)
 
 
 def output_text(name: str, value: float, loss_weight: float) -> str:

@@ -159,6 +159,19 @@ def test_sighup_snapshots_and_sigint_stops():
     assert len(list(Path().glob("solver_iter_*.solverstate"))) == 2
 
 
+def test_ctrl_c_snapshots_though_it_ended_the_logs_reader():
+    write_problem("max_iter: 1000000 display: 50")
+    with subprocess.Popen(TRAIN, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            assert any(", lr" in line for line in child.stderr)
+            child.stderr.close()
+            child.send_signal(signal.SIGINT)
+            child.wait(60)
+        finally:
+            child.kill()
+    assert len(list(Path().glob("solver_iter_*.solverstate"))) == 1
+
+
 @pytest.mark.parametrize("survived", [0, 1], ids=["weights", "state"])
 def test_a_run_killed_in_a_snapshot_leaves_the_one_before_whole(survived):
     caffe.get_solver(write_problem()).solve()

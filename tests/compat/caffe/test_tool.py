@@ -53,6 +53,18 @@ def test_every_spelling_of_gpu(flags):
     assert f"Using GPU 0: {open_device('gpu').info}" in log
 
 
+def test_several_gpus_take_a_batch_each():
+    require_device("opencl")
+    logs = [
+        tool("train", "-solver", write_problem(f"max_iter: 2 display: 1 iter_size: {size}"), "-gpu", gpus)
+        for size, gpus in ((1, "0,0"), (2, "0"))
+    ]
+    assert "runs the batches of all 2 in turn" in logs[0]
+    several, single = (re.findall(r"iters\), loss = (\S+)", log) for log in logs)
+    assert len(several) == 2
+    assert several == single
+
+
 def test_gpu_mode_falls_back_and_the_flag_does_not(monkeypatch):
     monkeypatch.setattr(discovery, "_inventory", lambda kind: Inventory((), (f"No {kind}.",)))
     log = tool("train", "-solver", write_problem("solver_mode: GPU"))
@@ -76,6 +88,15 @@ def test_test_time_and_device_query():
         assert re.search(rf"{title}: {NUMBER} ms\.", plain)
     assert ("conv\tbackward: " in plain, "conv\tbackward: " in by_layer) == (False, True)
     assert require_device("opencl").info.name in tool("device_query")
+
+
+def test_a_fault_in_a_python_layer_is_called_its_own(monkeypatch):
+    write_problem(more=layer("Python", "conv", "conv", 'python_param { module: "failing" layer: "Same" }', "same"))
+    write("failing.py", LAYER.replace("pass", "1 / 0"))
+    monkeypatch.syspath_prepend(Path.cwd())
+    refusal = dlakit("caffe", "train", "-solver", "solver.prototxt").refusal
+    assert refusal.startswith("ZeroDivisionError: division by zero. It was raised in the Python layer same")
+    assert "caffe" not in sys.modules
 
 
 def test_wrong_usage():

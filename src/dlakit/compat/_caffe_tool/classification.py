@@ -15,7 +15,7 @@ from dlakit.base.notices import notice
 from dlakit.base.progress import track
 from dlakit.compat import caffe
 from dlakit.compat._caffe_tool.flags import Flags
-from dlakit.compat._old_names import caffe_by_its_name
+from dlakit.compat._caffe_tool.python_layers import python_layers
 from dlakit.compat.caffe._session import session
 from dlakit.data.means import read_mean
 from dlakit.data.stored import open_arrays, pick
@@ -48,7 +48,7 @@ def classify(flags: Flags, arguments: Sequence[str]) -> None:
     print(f"{'CPU' if device.info.kind == 'cpu' else 'GPU'} mode: {device.info}", flush=True)
     before, session.device = session.device, device
     try:
-        with caffe_by_its_name():
+        with python_layers():
             scores = _scores(given)
     finally:
         session.device = before

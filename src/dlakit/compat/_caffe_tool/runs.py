@@ -13,7 +13,7 @@ from dlakit.base.caffe_schema import Message, enum_name, message_class
 from dlakit.base.errors import OptionError, check_choice
 from dlakit.base.notices import notice
 from dlakit.compat._caffe_tool.flags import Flags
-from dlakit.compat._old_names import caffe_by_its_name
+from dlakit.compat._caffe_tool.python_layers import python_layers
 from dlakit.devices import CPU, Device, find_devices, open_device, physical_gpus
 from dlakit.training.files import load_weights, make_net
 from dlakit.training.log import log
@@ -99,7 +99,7 @@ def train(flags: Flags, arguments: Sequence[str]) -> None:
         # In Caffe each GPU takes a batch of its own, so the solver's rate was chosen for their sum.
         settings.iter_size *= len(devices)
         notice(f"Training uses one device, so it runs the batches of all {len(devices)} in turn on {devices[0].info}.")
-    with caffe_by_its_name():
+    with python_layers():
         solver = Solver(settings, _announced(devices[0]), np.random.default_rng())
         if given.snapshot:
             solver.restore(given.snapshot)
@@ -137,7 +137,7 @@ def _net(given: argparse.Namespace, phase: str) -> Net:
 
 def test(flags: Flags, arguments: Sequence[str]) -> None:
     given = _parse("test", flags, arguments, "model", "weights")
-    with caffe_by_its_name():
+    with python_layers():
         net = _net(given, "TEST")
         if net.inputs:
             notice(f"Nothing fills the input {net.inputs[0]!r}, so it is zeros. Give a net with a data layer.")
@@ -154,7 +154,7 @@ def test(flags: Flags, arguments: Sequence[str]) -> None:
 
 def time(flags: Flags, arguments: Sequence[str]) -> None:
     given = _parse("time", flags, arguments, "model")
-    with caffe_by_its_name():
+    with python_layers():
         net = _net(given, given.phase or "TRAIN")
         if not any(step.needs_backward for step in net.steps):
             net.plan_backward(forced=True)

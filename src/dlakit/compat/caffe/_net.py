@@ -52,16 +52,16 @@ class Net:
         self,
         network_file: PathLike,
         phase: Any = None,
-        level: Any = 0,
+        level: Any = None,
         stages: Iterable[str] | None = None,
         weights: PathLike | None = None,
     ) -> None:
         if isinstance(phase, str | os.PathLike):
-            weights, phase, level = phase, level, 0
+            weights, phase, level = phase, level, None
         if phase not in (0, 1):
             raise OptionError(f"the phase is {phase!r}. Give caffe.TRAIN or caffe.TEST after the prototxt.")
         state = message_class("NetState")
-        states = state(), state(phase=phase, level=level, stage=stages)
+        states = state(), state(phase=phase, level=level or 0, stage=stages)
         self._wrap(files.make_net(network_file, states, session.device, session.generator))
         if weights is not None:
             self.copy_from(weights)

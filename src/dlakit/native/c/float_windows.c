@@ -19,18 +19,19 @@ static inline int64_t pixel_at(const Geometry *g, int64_t line, int64_t column, 
     return y < 0 || y >= g->size[0] || x < 0 || x >= g->size[1] ? -1 : (y * g->size[1] + x) * g->rows;
 }
 
-// Adds terms of channels x kernel x outputs x rows to the pixels that they belong to.
+// Adds terms of channels x kernel x outputs x rows to their pixels, in an image that includes its padding.
 PUBLIC void dlakit_add_patches(const Geometry *g, const float *restrict terms, float *restrict image) {
-    int64_t rows = g->rows;
-    for (int64_t channel = 0; channel < g->channels; channel++, image += g->size[0] * g->size[1] * rows)
+    // Without a stride, a whole line is one run, which matters where there are few rows.
+    int64_t runs = g->stride[1] == 1 ? 1 : g->outputs[1], length = g->outputs[1] * g->rows / runs;
+    int64_t step = g->stride[1] * g->rows;
+    for (int64_t channel = 0; channel < g->channels; channel++, image += g->size[0] * g->size[1] * g->rows)
         for (int64_t down = 0; down < g->kernel[0]; down++)
             for (int64_t across = 0; across < g->kernel[1]; across++)
-                for (int64_t line = 0; line < g->outputs[0]; line++)
-                    for (int64_t column = 0; column < g->outputs[1]; column++, terms += rows) {
-                        int64_t at = pixel_at(g, line, column, down, across);
-                        if (at < 0) continue;
-                        for (int64_t row = 0; row < rows; row++) image[at + row] += terms[row];
-                    }
+                for (int64_t line = 0; line < g->outputs[0]; line++) {
+                    float *pixels = image + pixel_at(g, line, 0, down, across);
+                    for (int64_t run = 0; run < runs; run++, pixels += step, terms += length)
+                        for (int64_t i = 0; i < length; i++) pixels[i] += terms[i];
+                }
 }
 
 static void route(const Geometry *g, int64_t line, int64_t column, int64_t count, const float *restrict x,
