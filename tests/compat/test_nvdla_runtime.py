@@ -9,6 +9,7 @@ from dlakit.compat._nvdla_runtime import main
 from dlakit.data.preprocessing import Preprocessing, nvidia_conversion
 from support.commands import run_entry_point
 from support.loadables import adder
+from support.sketches import Sketch
 
 OUTPUT = Path("output.dimg")
 
@@ -114,3 +115,13 @@ def test_fp16_layers_give_both_recorded_files(data, layer):
 def test_fp16_flags_are_checked(data, flag, value, message):
     case = data / "nvdla/loadables/layers_full_fp16/lrn"
     assert message in runtime("--loadable", case / "model.nvdla", "--image", case / "input.pgm", flag, value).refusal
+
+
+def test_a_file_with_host_layers_is_refused_as_on_a_board(tmp_path):
+    sketch = Sketch()
+    output = sketch.op("Softmax", sketch.conv(sketch.input(3, 1, 2), 2, (1, 1)), axis=1)
+    sketch.compiled(tmp_path, output, allow_fallback=True)[0].save("host.nvdla")
+    finished = runtime("--loadable", "host.nvdla", "--image", "colour.png")
+    assert "host.nvdla has layers that fall back to the host, and NVIDIA's runtime refuses" in finished.refusal
+    assert not finished.out
+    assert not OUTPUT.exists()

@@ -11,12 +11,13 @@ from typing import NoReturn
 import numpy as np
 
 from dlakit.base.arrays import Array, shape_text
-from dlakit.base.errors import DataError, OptionError
+from dlakit.base.errors import DataError, OptionError, UnsupportedError
 from dlakit.base.failures import run_command
 from dlakit.base.files import write_bytes
 from dlakit.base.notices import notice
 from dlakit.data.pictures import PictureInput, channel_axis, read_picture
 from dlakit.data.preprocessing import Preprocessing, describe, nvidia_int8
+from dlakit.nvdla.loadable.reader import OnnxTask
 from dlakit.nvdla.runtime import NvdlaProgram, load
 from dlakit.nvdla.runtime.cpu import to_half
 from dlakit.nvdla.runtime.dimg import write_output
@@ -32,6 +33,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _run(arguments: list[str]) -> None:
     flags = _parse(arguments)
     program = load(flags.loadable, target=flags.target)
+    if any(isinstance(task, OnnxTask) for task in program._loadable.tasks):
+        raise UnsupportedError(
+            f"{flags.loadable} has layers that fall back to the host, and NVIDIA's runtime refuses such a file. "
+            "Use dlakit run, or compile a model that needs no --allow-fallback."
+        )
     buffers = _input_buffers(program, flags)
     if len(program.outputs) > 1 or program._rows_per_run > 1:
         notice(
