@@ -204,3 +204,12 @@ def test_a_last_softmax_is_no_divergence_though_a_reshape_follows_it(tmp_path):
     report = compare(tmp_path / "net.nvdla", tmp_path / "rows.npz", "--json", model=[tmp_path / "sketch.onnx"]).json
     assert next(layer for layer in report["layers"] if layer["name"] == "prob")["own_error"] > 0.5
     assert report["first_divergence"] is None
+
+
+def test_an_output_that_only_rearranges_the_input_is_compared(tmp_path):
+    sketch = Sketch()
+    output = sketch.op("DepthToSpace", sketch.input(8, 3, 3), blocksize=2, name="y")
+    sketch.compiled(tmp_path, output)[0].save(tmp_path / "net.nvdla")
+    np.savez(tmp_path / "rows.npz", **sketch.batch(2))
+    report = compare(tmp_path / "net.nvdla", tmp_path / "rows.npz", "--json", model=[tmp_path / "sketch.onnx"]).json
+    assert (report["layers"][-1]["name"], report["layers"][-1]["own_error"]) == ("y", 0)

@@ -76,7 +76,9 @@ def lower(graph: Graph, target: Target, placement: Placement) -> Lowered:
     # A host piece reads and writes all its operands, even one that a rewrite has made needless.
     operands = [view.cube for host in lowering.hosts for view in (*host.inputs, *host.outputs)]
     used = replace(whole, nodes=whole.between((), [*whole.outputs, *operands]).nodes)
-    views = {name: view for name, view in lowering.views.items() if view.cube in used.producers} | lowering.inputs
+    views = {
+        name: view for name, view in lowering.views.items() if view.cube in used.producers or name in graph.outputs
+    } | lowering.inputs
     return Lowered(
         source=graph,
         graph=used,
