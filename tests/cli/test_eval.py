@@ -5,6 +5,7 @@ import numpy as np
 from dlakit import load_program
 from support.commands import dlakit
 from support.demo import MODEL, SCALE, SEVEN
+from support.sketches import Sketch
 
 
 def test_counts_first_and_top_five_hits(tmp_path, lenet):
@@ -45,3 +46,17 @@ def test_nvidias_loadable_takes_a_table_and_preprocessing(data):
     (logits,) = load_program(loadable, calibration_table=table).run(batch).values()
     result = dlakit("eval", loadable, cifar, "--calibration-table", table, "--mean", "128", "--json").json
     assert result["top1"] == np.mean(logits.reshape(1000, -1).argmax(axis=1) == labels) > 0.6
+
+
+def test_a_network_that_is_no_classifier_is_refused(tmp_path):
+    sketch = Sketch()
+    model = sketch.save(tmp_path, sketch.conv(sketch.input(1, 5, 5), 2, name="map"))
+    np.savez(tmp_path / "set.npz", pictures=np.zeros((2, 5, 5), np.uint8), labels=[0, 1])
+    assert "'map' is 2 x 3 x 3, not one score for each class" in dlakit("eval", model, tmp_path / "set.npz").refusal
+
+
+def test_a_float_model_is_ranked_by_its_logits_whatever_follows_its_softmax(tmp_path):
+    sketch = Sketch()
+    model = sketch.save(tmp_path, sketch.op("Identity", sketch.op("Softmax", sketch.input(9))))
+    np.savez(tmp_path / "set.npz", rows=np.arange(9.0)[None] * 1000, labels=[7])
+    assert dlakit("eval", model, tmp_path / "set.npz", "--json").json["top5"] == 1

@@ -10,7 +10,7 @@ import numpy as np
 from dlakit.backend.program import Execution, Program, Ranking
 from dlakit.base.arrays import Array, FloatArray, Shape
 from dlakit.base.workers import usable_cores
-from dlakit.graph.ops import Softmax
+from dlakit.graph.softmaxes import softmax_behind
 
 if TYPE_CHECKING:
     from dlakit._model import Model
@@ -39,10 +39,9 @@ class FloatNetwork(Network):
 
         self.graph = graph = model._graph
         self.input_shapes = {name: graph.shapes[name] for name in graph.inputs}
-        last = graph.producers.get(graph.outputs[0])
+        last = softmax_behind(graph, graph.outputs[0])
         # A float softmax vanishes too, far from the top class, so both sides rank by what feeds it.
-        softmax = last and isinstance(last.op, Softmax) and is_class_vector(graph.shapes[last.output])
-        self.ranked = last.inputs[0] if last and softmax else graph.outputs[0]
+        self.ranked = last.inputs[0] if last and is_class_vector(graph.shapes[last.output]) else graph.outputs[0]
         part = graph.between((), dict.fromkeys((*graph.outputs, self.ranked)))
         self.executor = Executor(part, model._weights(), open_device(device))
 
