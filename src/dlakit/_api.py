@@ -5,7 +5,7 @@ from typing import Any
 
 from dlakit._model import Model
 from dlakit.backend.program import Program
-from dlakit.base.errors import OptionError
+from dlakit.base.errors import FileError, OptionError
 from dlakit.base.files import PathLike, read_bytes
 from dlakit.base.notices import notice
 from dlakit.data.datasets import Data, DataSet, open_data
@@ -15,6 +15,7 @@ from dlakit.dpu.files import is_dpu_file
 from dlakit.nvdla import runtime
 from dlakit.nvdla.compiler.target import DEFAULT_SRAM_SIZE, Target
 from dlakit.nvdla.hardware.configs import resolve_target
+from dlakit.nvdla.loadable.container import is_loadable
 from dlakit.quantize.tables import Table, read_table, write_table
 
 
@@ -98,6 +99,11 @@ def load_program(
         if place is not CPU:
             notice(f"{path} is a DPU program, whose own operators run on the CPU, so the device has no effect.")
         return load(data, name=str(path), target=target, preprocessing=preprocessing, custom_ops=custom_ops)
+    if not is_loadable(data):
+        raise FileError(
+            f"{path} is not an NVDLA loadable, a DPU .elf or an .xmodel, or is cut short ({len(data):,} bytes). "
+            "Give a compiled program; dlakit compile makes one from an ONNX or Caffe model."
+        )
     if custom_ops:
         notice(f"{path} is no xmodel, so custom_ops has no effect.")
     return runtime.load(

@@ -44,6 +44,14 @@ def test_classes_are_ranked_where_the_int8_softmax_has_vanished(lenet):
     assert all(entry["score"] > 0 for entry in simulated["top"])
 
 
+def test_an_unknown_file_is_told_every_kind_of_program(tmp_path):
+    (tmp_path / "start.xmodel").write_bytes(b"\x0a\x40model")
+    assert (
+        "start.xmodel is not an NVDLA loadable, a DPU .elf or an .xmodel"
+        in dlakit("inspect", tmp_path / "start.xmodel").refusal
+    )
+
+
 def test_outputs_are_written_in_the_order_of_the_inputs(lenet):
     np.save("two.npy", np.concatenate([BATCH * 0, BATCH[..., ::-1]]))
     rows = np.concatenate([BATCH, np.load("two.npy")])
