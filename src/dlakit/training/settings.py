@@ -8,6 +8,7 @@ from dlakit.base.caffe_schema import Message, enum_name
 from dlakit.base.errors import FileError, OptionError, UnsupportedError, check_choice
 from dlakit.base.files import PathLike
 from dlakit.frontends.caffe.prototxt import read_solver
+from dlakit.frontends.formats import file_format
 from dlakit.training.updates import POLICIES, RULES
 
 _TRAIN_NETS = ("net", "net_param", "train_net", "train_net_param")
@@ -15,6 +16,8 @@ _TRAIN_NETS = ("net", "net_param", "train_net", "train_net_param")
 
 def read_settings(path: PathLike, solver_type: str | None = None) -> Message:
     """`solver_type` overrides the file's."""
+    if file_format(path) != "prototxt":
+        raise FileError(f"{path} is binary, and a solver is text. Give the solver's prototxt.")
     settings = read_solver(path)
     try:
         if settings.HasField("solver_type"):

@@ -135,6 +135,8 @@ def test_the_wrong_file_is_named():
     caffe.get_solver(write_problem()).solve()
     with pytest.raises(Error, match="is a net, not a solver"):
         caffe.get_solver("train.prototxt")
+    with pytest.raises(Error, match="is binary, and a solver is text"):
+        caffe.get_solver("solver_iter_12.caffemodel")
     with pytest.raises(Error, match="is not a whole solver state"):
         caffe.get_solver("solver.prototxt").restore("solver_iter_12.caffemodel")
     with pytest.raises(Error, match=r"the 4 history blobs of .* do not match the 8 that Adam keeps"):
