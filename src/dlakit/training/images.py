@@ -16,7 +16,7 @@ def read_planes(path: Path, colour: bool, height: int = 0, width: int = 0) -> Ar
 
 
 def resampled(planes: Array, height: int, width: int, order: int = 1) -> FloatArray:
-    """Bilinear by default, and with no smoothing when it shrinks: that is what Caffe's models were trained on."""
+    """Bilinear by default, and with no smoothing when it shrinks, as OpenCV resizes for Caffe."""
     from PIL import Image
 
     if planes.shape[1:] == (height, width):

@@ -4,14 +4,22 @@ import pytest
 from PIL import Image
 
 from dlakit.compat import caffe
+from dlakit.training.images import resampled
 from support.caffe_nets import input_layer, layer, write
 
 IMAGE = np.random.default_rng(0).random((7, 9, 3), np.float32)
 
 
 @pytest.mark.parametrize("size", [(4, 5), (16, 11)])
-def test_resizing_is_opencvs_bilinear(size):
-    np.testing.assert_allclose(caffe.io.resize_image(IMAGE, size), cv2.resize(IMAGE, size[::-1]), atol=1e-5)
+def test_planes_are_resampled_as_opencv_does(size):
+    found = resampled(IMAGE.transpose(2, 0, 1), *size).transpose(1, 2, 0)
+    np.testing.assert_allclose(found, cv2.resize(IMAGE, size[::-1]), atol=1e-5)
+
+
+def test_an_image_is_smoothed_before_it_shrinks():
+    image = np.tile(IMAGE, (3, 5, 1))
+    smooth = cv2.GaussianBlur(image, (17, 9), sigmaX=2, sigmaY=1)
+    np.testing.assert_allclose(caffe.io.resize_image(image, (7, 9)), cv2.resize(smooth, (9, 7)), atol=1e-5)
 
 
 def test_loading_gives_three_channels_or_one():

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from dlakit.base.arrays import Array, FloatArray, shape_text
 from dlakit.base.caffe_schema import Message, message_class
@@ -80,8 +81,21 @@ def load_image(filename: PathLike, color: bool = True) -> FloatArray:
 
 
 def resize_image(im: Array, new_dims: Sequence[int], interp_order: int = 1) -> FloatArray:
-    planes = np.atleast_3d(im).transpose(2, 0, 1)
-    return resampled(planes, int(new_dims[0]), int(new_dims[1]), interp_order).transpose(1, 2, 0)
+    """An image that shrinks is smoothed first, as scikit-image has done for pycaffe since its version 0.15."""
+    planes, (height, width) = np.atleast_3d(im).transpose(2, 0, 1), map(int, new_dims)
+    for size in (height, width):
+        planes = _smoothed(planes, (planes.shape[1] / size - 1) / 2).swapaxes(1, 2)
+    return resampled(planes, height, width, interp_order).transpose(1, 2, 0)
+
+
+def _smoothed(planes: Array, deviation: float) -> Array:
+    """By a Gaussian along axis 1, with the image mirrored at its ends."""
+    radius = int(4 * deviation + 0.5)
+    if radius < 1:
+        return planes
+    weights = np.exp(-0.5 * (np.arange(-radius, radius + 1, dtype=np.float32) / deviation) ** 2)
+    padded = np.pad(planes, ((0, 0), (radius, radius), (0, 0)), "reflect")
+    return np.asarray(sliding_window_view(padded, len(weights), axis=1) @ (weights / weights.sum()))
 
 
 def oversample(images: Iterable[Array], crop_dims: Sequence[int]) -> FloatArray:
