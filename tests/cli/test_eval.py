@@ -57,6 +57,6 @@ def test_a_network_that_is_no_classifier_is_refused(tmp_path):
 
 def test_a_float_model_is_ranked_by_its_logits_whatever_follows_its_softmax(tmp_path):
     sketch = Sketch()
-    model = sketch.save(tmp_path, sketch.op("Identity", sketch.op("Softmax", sketch.input(9))))
+    model = sketch.save(tmp_path, sketch.op("Squeeze", sketch.op("Softmax", sketch.input(9))))
     np.savez(tmp_path / "set.npz", rows=np.arange(9.0)[None] * 1000, labels=[7])
     assert dlakit("eval", model, tmp_path / "set.npz", "--json").json["top5"] == 1

@@ -10,7 +10,7 @@ from dlakit.base.errors import DataError
 from dlakit.base.notices import notice
 from dlakit.base.progress import track
 from dlakit.data.datasets import DataSet
-from dlakit.report.networks import Network, is_class_vector, top_classes
+from dlakit.report.networks import Network, Results, is_class_vector, top_classes
 
 
 @dataclass(frozen=True)
@@ -30,20 +30,21 @@ def measure_accuracy(network: Network, data: DataSet) -> Accuracy:
     for batch in track(data.batches(), "Evaluating", math.ceil(len(data) / data.batch_rows)):
         results = network.run(batch)
         if not best:
-            _check_classes(data, *next(iter(results.outputs.items())))
+            _check_classes(data, results)
         best.append(top_classes(results.ranking, 5).copy())
     hits = np.concatenate(best) == data.labels[:, None]
     return Accuracy(len(data), float(hits[:, 0].mean()), float(hits.any(axis=1).mean()))
 
 
-def _check_classes(data: DataSet, name: str, output: Array) -> None:
+def _check_classes(data: DataSet, results: Results) -> None:
     assert data.labels is not None
+    name, output = next(iter(results.outputs.items()))
     if not is_class_vector(output.shape):
         raise DataError(
             f"eval ranks the classes in the first output, and {name!r} is {shape_text(output.shape[1:])}, not one "
             "score for each class. To judge such a network, use dlakit compare, or dlakit run -o."
         )
-    classes = math.prod(output.shape[1:])
+    classes = results.ranking.values.shape[1]
     row = int(data.labels.argmax())
     if data.labels[row] >= classes:
         raise DataError(
