@@ -21,7 +21,7 @@ _WARM_UP_ROUNDS = 2
 
 @dataclass(frozen=True)
 class Comparison:
-    """Seconds for one image, ours and a peer's, and the most that their ratio may be."""
+    """Seconds for one image or run, ours and a peer's, and the most that their ratio may be."""
 
     job: str
     ours: float

@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-# Modules beside this one, each with a function `measure`.
-BENCHMARKS = ["resnet50", "dpu_mobilenet", "lenet_training"]
+# Modules beside this one, each with a function `measure` that gives a comparison, or a list of them.
+BENCHMARKS = ["resnet50", "dpu_mobilenet", "lenet_training", "kmeans"]
 
 
 def main() -> int:
@@ -27,15 +27,17 @@ def main() -> int:
 
     if not SHARED.is_dir():
         sys.exit("The benchmarks need the models and reference data in ../shared.")
-    print(f"Kernel path: {kernel_path()}. One thread, a new image for each run, median processor time.", flush=True)
+    print(f"Kernel path: {kernel_path()}.")
+    print("Unless a line names its cores: one thread, a new image for each run, median processor time.", flush=True)
     # Both sides give advice on deploying a model, which is beside the point here.
     logging.disable(logging.WARNING)
     passed = True
     with tempfile.TemporaryDirectory() as scratch:
         for name in names:
-            comparison = importlib.import_module(name).measure(Path(scratch))
-            print(comparison, flush=True)
-            passed &= comparison.ratio <= comparison.limit
+            measured = importlib.import_module(name).measure(Path(scratch))
+            for comparison in measured if isinstance(measured, list) else [measured]:
+                print(comparison, flush=True)
+                passed &= comparison.ratio <= comparison.limit
     return 0 if passed else 1
 
 

@@ -22,7 +22,10 @@ def folder(tmp_path, monkeypatch):
 
 def test_both_formats_hold_the_same_shared_weights_for_other_tools():
     report = dlakit("compress", *LENET, "--clusters", 16, "-o", "out.onnx", "--json").json
-    assert "7.9x less" in dlakit("compress", *LENET, "--clusters", 16, "-o", "out.caffemodel").text
+    assert (
+        "23,560 bytes: 12.6% of the 186,432"
+        in dlakit("compress", *LENET, "--clusters", 16, "-o", "out.caffemodel").text
+    )
     arrays = map(onnx.numpy_helper.to_array, onnx.load("out.onnx").graph.initializer)
     weights = [array for array in arrays if np.squeeze(array).ndim > 1]
     assert [len(np.unique(array)) for array in weights] == [layer["values"] for layer in report["layers"]] == [16] * 4

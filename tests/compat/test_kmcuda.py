@@ -1,13 +1,14 @@
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from sklearn.neighbors import NearestNeighbors
 
 import dlakit
-from dlakit.compat import kmcuda
+from dlakit.compat import _pointers, kmcuda
 from dlakit.compat.kmcuda import kmeans_cuda, knn_cuda
 from dlakit.devices import find_devices
 from support.clustering import assert_nearest, blobs, directions, scikit_learn
@@ -85,6 +86,29 @@ def test_host_pointers():
     halves = SMALL.astype(np.float16)
     found = kmeans_cuda((halves.ctypes.data, -1, (500, 1, True)), 9, seed=1)[0]
     np.testing.assert_array_equal(found, kmeans_cuda(halves, 9, seed=1)[0], strict=True)
+
+
+def test_device_pointers_with_opencl_standing_in_for_cuda(monkeypatch):
+    device = require_device("opencl")
+    buffers = {1: device.upload(SMALL), 2: device.allocate(500 * 4 * 4)}
+
+    def allocate(number, size):
+        buffers[len(buffers) + 1] = device.allocate(size)
+        return len(buffers)
+
+    def borrow(pointer, size):
+        assert size == buffers[pointer].size
+        return buffers[pointer]
+
+    cuda = SimpleNamespace(borrow=borrow, upload=device.upload, download=device.download)
+    monkeypatch.setattr(_pointers, "open_device", {"cuda:0": cuda}.get)
+    monkeypatch.setattr(_pointers, "_allocate", allocate)
+    monkeypatch.setattr(kmcuda, "find_devices", lambda *kinds: find_devices("opencl"))
+    assert kmeans_cuda((1, 0, SMALL.shape), 9, seed=1) == (3, 4)
+    assert knn_cuda(4, (1, 0, SMALL.shape, 2), (3, 9), 4) == 2
+    wanted = kmeans_cuda(SMALL, 9, seed=1)
+    for pointer, array in zip((3, 4, 2), (*wanted, knn_cuda(4, SMALL, *wanted)), strict=True):
+        np.testing.assert_array_equal(device.download(buffers[pointer], array.shape, array.dtype), array)
 
 
 def test_device_pointers():

@@ -100,7 +100,5 @@ def _report(output: Path, layers: Collection[SharedLayer], as_json: bool) -> Non
     formats = ("", ",", ",", "", ",", ".2%")
     cells = [list(map(format, row.values(), formats)) for row in rows]
     print_table(("layer", "weights", "values", "bits", "bytes", "error"), cells, right=range(1, 6))
-    print(
-        f"codebooks and indices would take {after:,} bytes, against {before:,} as float32: {before / after:.1f}x less"
-    )
+    print(f"codebooks and indices would take {after:,} bytes: {after / before:.1%} of the {before:,} as float32")
     print(f"wrote {output}")

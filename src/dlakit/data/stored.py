@@ -39,7 +39,7 @@ class StoredArray:
     def mapped(self) -> Array:
         """A memory map, where the file is not compressed."""
         with _reading(self.source), self.open() as file:
-            if isinstance(file, io.BufferedReader) and self.dtype.kind in "biuf" and math.prod(self.shape):
+            if isinstance(file, io.BufferedReader) and self.dtype.kind in "biuf" and 0 not in self.shape:
                 return np.memmap(file, self.dtype, "r", self.offset, self.shape, "F" if self.column_major else "C")
         return self.load()
 
