@@ -67,3 +67,11 @@ def test_closed_pipe_ends_quietly():
     finished = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, check=False)
     os.close(writing)
     assert (finished.returncode, finished.stderr) == (1, b"")
+
+
+def test_a_name_that_the_output_s_encoding_lacks_is_escaped(tmp_path, lenet):
+    (tmp_path / "七.pgm").write_bytes(SEVEN.read_bytes())
+    command = [sys.executable, "-m", "dlakit", "run", lenet, "七.pgm"]
+    environment = {**os.environ, "PYTHONIOENCODING": "cp1252"}
+    finished = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, check=True)
+    assert finished.stdout.startswith(rb"\u4e03.pgm: class 7")

@@ -1,5 +1,6 @@
 """How every command ends: its exit status, and its errors and notices on standard error."""
 
+import io
 import logging
 import os
 import sys
@@ -33,6 +34,9 @@ def run_command(command: Callable[[list[str]], object], arguments: Sequence[str]
     given = list(sys.argv[1:] if arguments is None else arguments)
     end = given.index("--") if "--" in given else len(given)
     debug = "--debug" in given[:end]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # As on standard error: a name that the encoding lacks must not lose the report.
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = _Notices()
     LOGGER.addHandler(handler)
     try:
