@@ -117,4 +117,4 @@ class _Core:
 
 
 def _rounded(values: Array, shift: int) -> Array:
-    return values + (1 << shift >> 1) >> shift
+    return np.asarray(values + (1 << shift >> 1) >> shift)
