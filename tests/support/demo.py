@@ -5,7 +5,9 @@ import json
 from dlakit.cli.demo import FILES
 from support.commands import dlakit
 
-PROTOTXT, WEIGHTS, TABLE, SEVEN = (FILES / name for name in ("lenet.prototxt", "lenet.caffemodel", "lenet.json", "seven.pgm"))
+PROTOTXT, WEIGHTS, TABLE, SEVEN = (
+    FILES / name for name in ("lenet.prototxt", "lenet.caffemodel", "lenet.json", "seven.pgm")
+)
 MODEL = (PROTOTXT, "--weights", WEIGHTS)
 SCALE = ("--pixel-scale", "1/255")
 
@@ -23,6 +25,8 @@ def edited_table(folder, **factors):
 
 
 def compile_demo(destination, *options, table=TABLE):
-    finished = dlakit("compile", *MODEL, "--target", "nv_small", "--calibration-table", table, *options, "-o", destination)
+    finished = dlakit(
+        "compile", *MODEL, "--target", "nv_small", "--calibration-table", table, *options, "-o", destination
+    )
     assert finished.status == 0, finished.err
     return destination
