@@ -82,8 +82,12 @@ def check_page(folder, target):
 
 @pytest.mark.parametrize(("target", "plot"), [("nv_small", "Cycles"), ("xavier", "Multiply-accumulates")])
 def test_check_page(tmp_path, target, plot):
-    page = Page(check_page(tmp_path, target).read_text())
+    text = check_page(tmp_path, target).read_text()
+    assert "<script" not in text
+    assert "<img" not in text
+    page = Page(text)
     page.assert_self_contained()
+    assert {SCRIPT, QUOTES} <= {link.get("title") for link in page.all("a")}
     assert {SCRIPT, QUOTES, plot} <= set(page.texts)
     assert [row["class"] for row in page.all("tr") if "id" in row] == ["good", "good", "bad", "other", "other"]
     assert (len(page.all("circle")), len(page.all("path"))) == (5, 5)

@@ -1,6 +1,7 @@
 """What the HTML pages are made of. They are built as trees, so a name from a user's file can only ever be text."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
@@ -36,7 +37,9 @@ def page(title: str, subtitle: str, *body: Child) -> bytes:
         tag("style", files("dlakit.report").joinpath("page.css").read_text(encoding="utf-8")),
     )
     root = tag("html", head, tag("body", tag("h1", title), tag("p", subtitle, css="subtitle"), *body), lang="en")
-    return b"<!DOCTYPE html>\n" + tostring(root, "unicode", "html").encode(errors="replace") + b"\n"
+    # ElementTree leaves "<" in attributes, where a browser ignores it but mail filters and CI viewers see a tag.
+    text = re.sub(r"<[^>]*>", lambda found: "<" + found[0][1:].replace("<", "&lt;"), tostring(root, "unicode", "html"))
+    return b"<!DOCTYPE html>\n" + text.encode(errors="replace") + b"\n"
 
 
 def figures(pairs: Iterable[tuple[str, str]]) -> Element:
