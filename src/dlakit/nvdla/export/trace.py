@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from dlakit.backend.export.firmware import refuse_host_layers
 from dlakit.backend.export.folder import Export
@@ -13,9 +13,9 @@ from dlakit.nvdla.export.layout import Layout, host_layers
 from dlakit.nvdla.export.sequence import Recorder, record
 from dlakit.nvdla.export.trace_files import Span, Trace, cfg_files, txn_files
 from dlakit.nvdla.loadable.descriptors import Conv, Operation
-from dlakit.nvdla.loadable.reader import AcceleratorTask, CpuTask, Task, chain_as_task
+from dlakit.nvdla.loadable.reader import AcceleratorTask, CpuTask, chain_as_task
 from dlakit.nvdla.runtime.machine import Machine
-from dlakit.nvdla.runtime.plan import Plan, make_plan
+from dlakit.nvdla.runtime.plan import Plan
 from dlakit.nvdla.runtime.program import NvdlaProgram
 from dlakit.nvdla.simulator.layers import Cube
 
@@ -51,7 +51,6 @@ def make_trace(
     else:
         chosen = _one_layer(loadable.name, stages, layer)
         tasks = [chain_as_task(stages[number].operations) for number in chosen]
-        plan = _one_at_a_time(plan, stages)
     layers = [each for number in chosen if isinstance(stage := plan.stages[number], tuple) for each in stage]
     written = [cube for each in layers for cube in each.writes]
     touched = _ranges(plan, [*written, *(cube for each in layers for cube in each.reads)])
@@ -92,17 +91,6 @@ def _stages(plan: Plan) -> Iterator[_Stage]:
         else:
             for index in range(len(task.operations) if isinstance(task, CpuTask) else 1):
                 yield _Stage((number, index), (), names[index])
-
-
-def _one_at_a_time(plan: Plan, stages: Sequence[_Stage]) -> Plan:
-    """NVIDIA's files let independent chains run together, so that there is no moment between two of them."""
-    tasks: list[Task] = []
-    for stage in stages:
-        if stage.operations:
-            tasks.append(chain_as_task(stage.operations))
-        elif not stage.place[1]:
-            tasks.append(plan.loadable.tasks[stage.place[0]])
-    return make_plan(replace(plan.loadable, tasks=tuple(tasks)), plan.config)
 
 
 def _whole(plan: Plan, stages: Sequence[_Stage]) -> range:

@@ -1,5 +1,7 @@
 """Drives a loadable through the registers once, and keeps what the chip made of them."""
 
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,15 +12,17 @@ from dlakit.base.arrays import Array
 from dlakit.base.notices import notice
 from dlakit.nvdla.driver.scheduler import Driver
 from dlakit.nvdla.hardware.configs import Config
+from dlakit.nvdla.loadable import descriptors
 from dlakit.nvdla.loadable.container import DamagedError
 from dlakit.nvdla.loadable.cpu import CpuOperation
+from dlakit.nvdla.loadable.descriptors import Engine, Operation
 from dlakit.nvdla.loadable.reader import AcceleratorTask, Allocation, CpuTask, Loadable, OnnxTask
 from dlakit.nvdla.runtime import cpu
 from dlakit.nvdla.runtime.host import HostStage
 from dlakit.nvdla.runtime.memory_map import Placed, place_regions
 from dlakit.nvdla.simulator.bus import ChipBus
 from dlakit.nvdla.simulator.chip import Chip
-from dlakit.nvdla.simulator.layers import Layer
+from dlakit.nvdla.simulator.layers import Bdma, Cdp, Layer, Pipeline, Rubik
 
 Stage = tuple[Layer, ...] | CpuOperation | HostStage
 
@@ -31,7 +35,7 @@ class Plan:
     memory: Memory
     """As it is before the first run."""
     stages: tuple[Stage, ...]
-    """In the order in which they run. A fused chain is the layers that its registers decoded to."""
+    """In the order in which they complete. A fused chain is the layers that its registers decoded to."""
 
 
 def make_plan(loadable: Loadable, config: Config, device: str = "cpu") -> Plan:
@@ -53,9 +57,8 @@ def make_plan(loadable: Loadable, config: Config, device: str = "cpu") -> Plan:
     for number, task in enumerate(loadable.tasks):
         if isinstance(task, AcceleratorTask):
             done = len(chip.layers)
-            for _ in driver.run(task, partial(_describe, loadable, config, number)):
-                stages.append(tuple(chip.layers[done:]))
-                done = len(chip.layers)
+            chains = list(driver.run(task, partial(_describe, loadable, config, number)))
+            stages += _share_out(chip.layers[done:], [task.operations[chain[0]] for chain in chains])
         elif isinstance(task, CpuTask):
             for operation in task.operations:
                 _check_cpu_operation(operation, loadable, placed)
@@ -69,6 +72,25 @@ def make_plan(loadable: Loadable, config: Config, device: str = "cpu") -> Plan:
 def fill(data: Array, allocation: Allocation) -> None:
     for offset, piece in allocation.contents:
         data[offset : offset + len(piece)] = np.frombuffer(piece, np.uint8)
+
+
+def _share_out(layers: list[Layer], heads: list[Operation]) -> Iterator[tuple[Layer, ...]]:
+    """The layers of each chain, given its first operation.
+
+    Independent chains may start in another order than they are waited for, but each engine takes its own in turn.
+    """
+    started: defaultdict[Engine, deque[Layer]] = defaultdict(deque)
+    for layer in layers:
+        started[_first_engine(layer)].append(layer)
+    for head in heads:
+        count = len(head.transfers) if isinstance(head, descriptors.Bdma) else 1
+        yield tuple(started[head.ENGINE].popleft() for _ in range(count))
+
+
+def _first_engine(layer: Layer) -> Engine:
+    if isinstance(layer, Pipeline):
+        return Engine.CONV if layer.convolution else Engine.SDP if layer.sdp else Engine.PDP
+    return {Bdma: Engine.BDMA, Cdp: Engine.CDP, Rubik: Engine.RUBIK}[type(layer)]
 
 
 def _initial(allocation: Allocation, place: Placed) -> Array:
