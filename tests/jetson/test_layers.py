@@ -12,6 +12,10 @@ XAVIER, ORIN = {"target": "xavier"}, {"target": "orin"}
 XAVIER_8, ORIN_10 = {"target": "xavier", "tensorrt": "8.5.2"}, {"target": "orin", "tensorrt": "10.3"}
 
 
+def xavier(tensorrt):
+    return {"target": "xavier", "tensorrt": tensorrt}
+
+
 def conv(channels=8, kernel=(1, 1), **attributes):
     return lambda s, x: s.conv(x, channels, kernel, **attributes)
 
@@ -28,8 +32,8 @@ def pair(kind, **attributes):
     return lambda s, x: s.op(kind, x, s.op("Relu", x), **attributes)
 
 
-def resize(factor, mode):
-    return op("Resize", "", [1.0, 1.0, factor, factor], mode=mode)
+def resize(factor, mode, **attributes):
+    return op("Resize", "", [1.0, 1.0, factor, factor], mode=mode, **attributes)
 
 
 def gate(s, x):
@@ -123,6 +127,26 @@ CASES = [
     ("shuffle", SMALL, op("Reshape", [1, 4, 64]), ORIN),
     ("shuffle-neighbour", SMALL, reshaped_concat, XAVIER_8),
     (None, SMALL, reshaped_concat, ORIN),
+    (None, WIDE, conv(kernel=(16, 16), pads=[15] * 4), xavier("7.0")),
+    ("kernel-16", WIDE, conv(kernel=(1, 17)), xavier("7.0")),
+    ("kernel-16", SMALL, deconv((17, 1)), xavier("6.0")),
+    ("padding-15", WIDE, conv(kernel=(3, 3), pads=[16] * 4, dilations=[16, 16]), xavier("7.0")),
+    (None, SMALL, deconv(strides=[8, 8]), xavier("7.0")),
+    ("deconv-stride-8", SMALL, deconv(strides=[9, 1]), xavier("7.0")),
+    ("deconv-square", SMALL, deconv(strides=[23, 23]), XAVIER),
+    (None, SMALL, op("AveragePool", kernel_shape=[3, 3], pads=[1] * 4), ORIN),
+    ("subtract", SMALL, pair("Sub"), xavier("8.0")),
+    (None, SMALL, pair("Sub"), xavier("8.2")),
+    ("no-resize", SMALL, resize(2.0, "nearest"), xavier("8.0")),
+    (None, SMALL, resize(2.0, "nearest"), xavier("8.2")),
+    ("nearest-only", SMALL, resize(2.0, "linear"), xavier("8.2")),
+    (None, SMALL, resize(2.0, "linear", coordinate_transformation_mode="pytorch_half_pixel"), ORIN),
+    ("half-pixel", SMALL, resize(2.0, "linear", coordinate_transformation_mode="align_corners"), ORIN),
+    ("half-pixel", SMALL, resize(2.0, "linear", coordinate_transformation_mode="asymmetric"), ORIN),
+    ("abs", SMALL, op("Abs"), xavier("8.2")),
+    (None, SMALL, op("Abs"), xavier("8.4")),
+    ("no-slice", SMALL, op("Slice", [0], [2], [1]), xavier("8.2")),
+    (None, SMALL, op("Slice", [0], [2], [1]), xavier("8.4")),
 ]
 
 

@@ -106,6 +106,7 @@ class Judge:
         return ", computed in fp16" if self.platform.precision == "int8" else ""
 
     def _convolution(self, shape: Shape, kernels: int, window: ops.Window) -> str:
+        self._check(rules.OLD_KERNEL, max(window.kernel), "kernel")
         self._check(rules.KERNEL, max(window.kernel), "kernel")
         self._check(rules.STRIDE, max(window.stride), "stride")
         self._check(rules.DILATION, max(window.dilation), "dilation")
@@ -114,6 +115,7 @@ class Judge:
             self._require(
                 rules.PADDING, padding < extent, f"its padding is {padding}, for a kernel that spans {extent}"
             )
+            self._check(rules.OLD_PADDING, padding, "padding")
             self._check(rules.PADDING, padding, "padding")
         return BufferUse(shape, kernels, window, self.platform.itemsize).check()
 
@@ -126,11 +128,12 @@ class Judge:
         )
         self._require(rules.DECONV_PLAIN, op.groups == 1, f"it has {op.groups} groups")
         self._require(rules.DECONV_PLAIN, window.dilation == (1, 1), f"its dilation is {shape_text(window.dilation)}")
+        self._check(rules.OLD_KERNEL, max(window.kernel), "kernel")
+        self._check(rules.OLD_DECONV_STRIDE, max(window.stride), "stride")
         for what, pair in (("kernel", window.kernel), ("stride", window.stride)):
             if pair not in _LONG_WINDOWS:
                 self._check(rules.DECONV_WINDOW, max(pair), what)
-        large_square = window.kernel[0] == window.kernel[1] > 22
-        self._require(rules.DECONV_SQUARE, not large_square, f"its kernel is {shape_text(window.kernel)}")
+            self._require(rules.DECONV_SQUARE, not pair[0] == pair[1] > 22, f"its {what} is {shape_text(pair)}")
         return f"an unpadded deconvolution of {shape_text(window.kernel)}, stride {shape_text(window.stride)}"
 
     def _pooling(self, op: ops.Pool) -> str:
@@ -214,7 +217,12 @@ class Judge:
                 self._require(rules.NO_RESIZE, False, found)
                 most = {"nearest": 32, "linear": 4}.get(mode, 0)
                 whole = all(new % old == 0 and new // old <= most for old, new in zip(shape, result, strict=True))
+                self._require(rules.NEAREST_ONLY, mode == "nearest", found)
                 self._require(rules.RESIZE, whole, found)
+                if isinstance(op, ops.Resize) and mode == "linear":
+                    pairs = zip(op.starts, op.steps, strict=True)
+                    centred = all(math.isclose(start, (step - 1) / 2, abs_tol=1e-6) for start, step in pairs)
+                    self._require(rules.HALF_PIXEL, centred, f"{found} from the corner of its input")
                 return f"{mode} resizing of {change}"
             case ops.Slice():
                 self._require(rules.NO_SLICE, False, f"it cuts {change}")

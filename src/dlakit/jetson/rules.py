@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from dlakit.backend.limits import Limit, Refusal
 from dlakit.jetson.platform import CHIPS, NEWEST, Platform, Release, release_text
 
+HEADER_7_0 = "NvInfer.h of TensorRT 7.0"
 HEADER_7 = "NvInfer.h of TensorRT 7.1"
+HEADER_8_2 = "NvInfer.h of TensorRT 8.2"
+HEADER_8_4 = "NvInfer.h of TensorRT 8.4"
 HEADER_10 = "NvInfer.h of TensorRT 10.7"
 GUIDE_2022 = "TensorRT developer guide, May 2022"
 GUIDE = "TensorRT documentation, DLA layer restrictions"
@@ -66,11 +69,16 @@ STATIC = Rule(
 SIZE = Rule(
     "Any layer", "the DLA takes at most {most} on each axis", 8192, name="size", source=GUIDE)
 TWO_AXES = Rule(
-    "Convolution, pooling", "the DLA slides windows over two axes", name="two-axes", source=GUIDE)
+    "Convolution, pooling", "the DLA slides windows over two axes", name="two-axes", source=GUIDE_2022)
 QUANTIZE = Rule(
     "QuantizeLinear, DequantizeLinear", "the DLA takes its scales from a calibration cache, never from Q/DQ layers",
-    name="explicit-quantization", source=OPERATORS)
+    name="explicit-quantization", source=GUIDE_2022)
 
+OLD_KERNEL = Rule(
+    "Convolution, deconvolution", "this release's DLA takes at most {most}", 16,
+    name="kernel-16", source=HEADER_7_0, before=(7, 1))
+OLD_PADDING = Rule(
+    "Convolution", "this release's DLA takes at most {most}", 15, name="padding-15", source=HEADER_7_0, before=(7, 1))
 KERNEL = Rule(
     "Convolution, dense", "the DLA takes at most {most}", 32, name="kernel", source=HEADER_7)
 STRIDE = Rule(
@@ -89,15 +97,19 @@ KERNEL_GROUP = Rule(
     name="kernel-group", source=OPEN_COMPILER, documented=False)
 
 DECONV_PADDING = Rule(
-    "Deconvolution", "the DLA takes a deconvolution only without padding", name="deconv-padding", source=GUIDE)
+    "Deconvolution", "the DLA takes a deconvolution only without padding", name="deconv-padding", source=HEADER_7)
 DECONV_PLAIN = Rule(
     "Deconvolution", "the DLA takes a deconvolution only with one group and no dilation",
-    name="deconv-plain", source=GUIDE)
+    name="deconv-plain", source=GUIDE_2022)
+OLD_DECONV_STRIDE = Rule(
+    "Deconvolution", "this release's DLA takes at most {most}", 8,
+    name="deconv-stride-8", source=HEADER_7_0, before=(7, 1))
 DECONV_WINDOW = Rule(
     "Deconvolution", "the DLA takes at most {most} on each axis, or 64, 96 or 128 on one with 1 on the other", 32,
     name="deconv-window", source=HEADER_7)
 DECONV_SQUARE = Rule(
-    "Deconvolution", "TensorRT disables square kernels of 23 to 32 on the DLA", name="deconv-square", source=GUIDE_2022)
+    "Deconvolution", "TensorRT disables square kernels and strides of 23 to 32 on the DLA",
+    name="deconv-square", source=GUIDE_2022)
 
 POOL_WINDOW = Rule(
     "Pooling", "the DLA takes at most {most}, with no dilation", 8, name="pool-window", source=HEADER_7)
@@ -106,7 +118,7 @@ POOL_STRIDE = Rule(
 POOL_PADDING = Rule(
     "Pooling", "the DLA takes at most {most}", 7, name="pool-padding", source=HEADER_7)
 POOL_AVERAGE = Rule(
-    "Pooling", "the DLA's average counts the padding", name="pool-average", source=GUIDE_2022)
+    "Pooling", "Xavier's average counts the padding", name="pool-average", source=HEADER_8_4, chips=("xavier",))
 REDUCE = Rule(
     "Global pooling in ONNX, reductions", "TensorRT keeps reductions on the GPU", name="reduce", source=OPERATORS)
 
@@ -116,10 +128,10 @@ LEAKY = Rule(
 CLIP = Rule(
     "Clip", "the DLA clips from 0 to a bound of 1 to {most}", 127, name="clip", source=GUIDE_2022)
 ABS = Rule(
-    "Abs", "this release has no unary layer on the DLA", name="abs", source=OPERATORS, before=(8, 5))
+    "Abs", "this release has no unary layer on the DLA", name="abs", source=HEADER_8_4, before=(8, 4))
 SUBTRACT = Rule(
     "Sub of two tensors", "this release's DLA has only sum, product, max and min",
-    name="subtract", source=HEADER_7, before=(8, 0))
+    name="subtract", source=HEADER_7, before=(8, 2))
 DIVIDE = Rule(
     "Div, Pow", "this release has no division or power on the DLA", name="divide", source=OPERATORS, before=(10, 0))
 MINIMUM = Rule(
@@ -151,17 +163,23 @@ SOFTMAX = Rule(
 CONCAT = Rule(
     "Concat", "the DLA joins two or more tensors, on the third axis from the end", name="concat", source=HEADER_7)
 NO_RESIZE = Rule(
-    "Resize", "this release has no resizing on the DLA", name="no-resize", source=HEADER_7, before=(8, 4))
+    "Resize", "this release has no resizing on the DLA", name="no-resize", source=HEADER_8_2, before=(8, 2))
+NEAREST_ONLY = Rule(
+    "Resize", "this release's DLA resizes only by the nearest pixel",
+    name="nearest-only", source=HEADER_8_2, since=(8, 2), before=(8, 4))
 RESIZE = Rule(
     "Resize", "the DLA scales by whole numbers: nearest up to 32, and bilinear up to 4",
-    name="resize", source=HEADER_10, since=(8, 4))
+    name="resize", source=HEADER_10, since=(8, 2))
+HALF_PIXEL = Rule(
+    "Resize", "the DLA interpolates only with half_pixel coordinates",
+    name="half-pixel", source=HEADER_8_4, since=(8, 4))
 NO_SLICE = Rule(
-    "Slice, split", "this release has no slice on the DLA", name="no-slice", source=HEADER_7, before=(8, 5))
+    "Slice, split", "this release has no slice on the DLA", name="no-slice", source=HEADER_8_4, before=(8, 4))
 SLICE = Rule(
     "Slice, split", "the DLA slices tensors of four axes, in steps of 1, and not on the batch axis",
-    name="slice", source=HEADER_10, since=(8, 5))
+    name="slice", source=HEADER_8_4, since=(8, 4))
 NO_SHUFFLE = Rule(
-    "Reshape, transpose", "this release has no shuffle on the DLA", name="no-shuffle", source=HEADER_7, before=(8, 5))
+    "Reshape, transpose", "this release has no shuffle on the DLA", name="no-shuffle", source=GUIDE_2022, before=(8, 5))
 SHUFFLE = Rule(
     "Reshape, transpose", "the DLA shuffles from four axes to four, and leaves the batch alone",
     name="shuffle", source=f"{TUTORIAL}; the operator table", documented=False, since=(8, 5))
@@ -174,7 +192,8 @@ OLD_SUBGRAPHS = Rule(
     "The network", "TensorRT gives a DLA core at most {most}", 8,
     name="subgraphs-8", source="log in lewes6369/TensorRT-Yolov3#86", documented=False, before=(8, 4))
 SUBGRAPHS = Rule(
-    "The network", "TensorRT gives a DLA core at most {most}", 16, name="subgraphs", source=GUIDE, since=(8, 4))
+    "The network", "TensorRT gives a DLA core at most {most}", 16,
+    name="subgraphs", source=f"{GUIDE} (16 loadables at once)", documented=False, since=(8, 4))
 CONCURRENT = Rule(
     "The network (a warning)", "a core holds at most {most} loadables at once", 4,
     name="concurrent-loadables", source=GUIDE_2022, before=(8, 5))

@@ -24,7 +24,7 @@ _SHUFFLING = (movement.drop_copy, movement.delay_flattening, movement.shuffle_by
 _PADDING = (windows.fold_padding, windows.pad_by_convolution)
 _REWRITES: Mapping[Rule, tuple[Rewrite, ...]] = {
     **dict.fromkeys((rules.BUFFER, rules.KERNEL_GROUP), (windows.split_convolution,)),
-    rules.PADDING: (windows.pad_separately,),
+    **dict.fromkeys((rules.PADDING, rules.OLD_PADDING), (windows.pad_separately,)),
     rules.STRIDE: (windows.shorten_stride,),
     **dict.fromkeys((rules.DECONV_PADDING, rules.DECONV_PLAIN), (windows.plain_deconvolution,)),
     **dict.fromkeys((rules.POOL_WINDOW, rules.POOL_AVERAGE), (windows.shrink_pooling,)),
