@@ -15,15 +15,21 @@ def read_planes(path: Path, colour: bool, height: int = 0, width: int = 0) -> Ar
     return np.rint(resampled(planes, height, width)).astype(np.uint8) if height and width else planes
 
 
-def resampled(planes: Array, height: int, width: int, order: int = 1) -> FloatArray:
-    """Bilinear by default, and with no smoothing when it shrinks, as OpenCV resizes for Caffe."""
+def resampled(planes: Array, height: int, width: int, order: int = 1, align_corners: bool = False) -> FloatArray:
+    """Bilinear by default, and with no smoothing when it shrinks, as OpenCV resizes for Caffe.
+
+    With `align_corners`, the centres of the corner pixels stay where they are, and not the image's edges.
+    """
     from PIL import Image
 
     if planes.shape[1:] == (height, width):
         return planes.astype(np.float32)
     method = {0: Image.Resampling.NEAREST, 1: Image.Resampling.BILINEAR}.get(order, Image.Resampling.BICUBIC)
     images = (Image.fromarray(plane.astype(np.float32)) for plane in planes)
-    whole = Image.Transform.EXTENT, (0, 0, planes.shape[2], planes.shape[1])
+    old, new = np.array(planes.shape[:0:-1]), np.array((width, height))
+    step = (old - 1) / np.maximum(new - 1, 1) if align_corners else old / new
+    start = (1 - step) / 2 * align_corners
+    whole = Image.Transform.EXTENT, (*start, *(start + step * new if align_corners else old))
     return np.stack([np.asarray(image.transform((width, height), *whole, method)) for image in images])
 
 

@@ -2,6 +2,7 @@ import cv2
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.ndimage import zoom
 
 from dlakit.compat import caffe
 from dlakit.training.images import resampled
@@ -62,3 +63,10 @@ def test_the_classifier_averages_ten_crops():
     np.testing.assert_allclose(classifier.predict([IMAGE, 2 * IMAGE]), [mean, 2 * mean], rtol=1e-5)
     np.testing.assert_array_equal(classifier.predict([IMAGE], False), [crops[4].transpose(2, 0, 1).ravel()])
     assert classifier.blobs["data"].shape == (4, 3, 2, 4)
+
+
+@pytest.mark.parametrize("size", [(3, 4), (16, 11), (1, 9)])
+def test_an_image_that_is_neither_grey_nor_colour_is_zoomed_as_scipy_does(size):
+    flow = IMAGE[..., :2]
+    wanted = zoom(flow, (size[0] / 7, size[1] / 9, 1), order=1)
+    np.testing.assert_allclose(caffe.io.resize_image(flow, size), wanted, atol=1e-5)

@@ -83,6 +83,9 @@ def load_image(filename: PathLike, color: bool = True) -> FloatArray:
 def resize_image(im: Array, new_dims: Sequence[int], interp_order: int = 1) -> FloatArray:
     """An image that shrinks is smoothed first, as scikit-image has done for pycaffe since its version 0.15."""
     planes, (height, width) = np.atleast_3d(im).transpose(2, 0, 1), map(int, new_dims)
+    if len(planes) not in (1, 3):
+        # pycaffe gives these, such as optical flow, to SciPy's zoom.
+        return resampled(planes, height, width, interp_order, align_corners=True).transpose(1, 2, 0)
     for size in (height, width):
         planes = _smoothed(planes, (planes.shape[1] / size - 1) / 2).swapaxes(1, 2)
     return resampled(planes, height, width, interp_order).transpose(1, 2, 0)
