@@ -70,3 +70,8 @@ def test_an_image_that_is_neither_grey_nor_colour_is_zoomed_as_scipy_does(size):
     flow = IMAGE[..., :2]
     wanted = zoom(flow, (size[0] / 7, size[1] / 9, 1), order=1)
     np.testing.assert_allclose(caffe.io.resize_image(flow, size), wanted, atol=1e-5)
+
+
+def test_floats_come_out_of_messages_as_doubles():
+    assert caffe.io.blobproto_to_array(caffe.io.array_to_blobproto(IMAGE)).dtype == np.float64
+    assert caffe.io.datum_to_array(caffe.io.array_to_datum(IMAGE)).dtype == np.float64

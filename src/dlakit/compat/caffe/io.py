@@ -40,7 +40,7 @@ class _ShapeError(DataError, ValueError):
 
 
 def blobproto_to_array(blob: Message, return_diff: bool = False) -> Array:
-    values = np.array(blob.diff if return_diff else blob.data or blob.double_data)
+    values = np.array(blob.diff if return_diff else blob.data or blob.double_data, float)
     if not (blob.HasField("shape") or any(map(blob.HasField, ("num", "channels", "height", "width")))):
         return values.reshape(())
     return blob_array(blob, values)
@@ -69,7 +69,7 @@ def array_to_datum(arr: Array, label: int | None = None) -> Message:
 
 
 def datum_to_array(datum: Message) -> Array:
-    values = np.frombuffer(datum.data, np.uint8).copy() if datum.data else np.array(datum.float_data)
+    values = np.frombuffer(datum.data, np.uint8).copy() if datum.data else np.array(datum.float_data, float)
     return values.reshape(datum.channels, datum.height, datum.width)
 
 
