@@ -159,8 +159,9 @@ def test_device_pointers():
     ],
 )
 def test_kmeans_refusals(changes, kind, message):
-    with pytest.raises(kind, match=message):
+    with pytest.raises(kind, match=message) as caught:
         kmeans_cuda(**{"samples": SMALL, "clusters": 5, **changes})
+    assert isinstance(caught.value, dlakit.Error)
 
 
 def test_nan_is_both_kinds_of_error():

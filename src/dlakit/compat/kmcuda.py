@@ -37,6 +37,10 @@ class _ValueError(Error, ValueError):
     """Scripts catch kmcuda's built-in exceptions, and dlakit's users catch its Error."""
 
 
+class _TypeError(Error, TypeError):
+    """An argument is of the wrong kind."""
+
+
 class _RuntimeError(Error, RuntimeError):
     """A device failed."""
 
@@ -121,6 +125,8 @@ def knn_cuda(
 def _old_exceptions() -> Iterator[None]:
     try:
         yield
+    except _TypeError:
+        raise
     except DeviceError as error:
         raise _RuntimeError(str(error)) from error
     except (Error, ValueError) as error:
@@ -161,7 +167,7 @@ def _read_samples(samples: Any, outputs: int) -> _Given:
         )
     pointer, memory, shape = address("samples[0]", samples[0]), Memory(_integer("samples[1]", samples[1])), samples[2]
     if not (isinstance(shape, tuple) and len(shape) in (2, 3)):
-        raise TypeError(
+        raise _TypeError(
             f"samples[2] is {shape!r}. Give the tuple (rows, features), or (rows, pairs, True) for float16."
         )
     rows, words = (_integer("a size in samples[2]", size) for size in shape[:2])
@@ -183,7 +189,7 @@ def _read_assignments(samples: Array, centroids: Any, assignments: Any) -> Array
         raise ValueError(f"centroids has {features} features, and samples {samples.shape[1]}. Give the same number.")
     labels = np.asarray(assignments)
     if labels.dtype.kind not in "iu":
-        raise TypeError(f"the type of assignments is {labels.dtype}. Give an array of uint32.")
+        raise _TypeError(f"the type of assignments is {labels.dtype}. Give an array of uint32.")
     if labels.shape != samples.shape[:1]:
         raise ValueError(f"assignments is {shape_text(labels.shape)}. Give one for each of the {len(samples)} samples.")
     if (wrong := np.flatnonzero((labels < 0) | (labels >= clusters))).size:
@@ -195,7 +201,7 @@ def _read_assignments(samples: Array, centroids: Any, assignments: Any) -> Array
 
 def _matrix(name: str, value: Any) -> Array:
     if np.asarray(value).dtype.kind not in "biuf":
-        raise TypeError(f"{name} is a {type(value).__name__} that does not hold real numbers. Give a 2-D float array.")
+        raise _TypeError(f"{name} is a {type(value).__name__} that does not hold real numbers. Give a 2-D float array.")
     return as_matrix(name, value)
 
 
@@ -211,7 +217,7 @@ def _start(init: Any) -> Seeding | Array:
 
 def _is_angular(metric: str | None) -> bool:
     if not isinstance(metric, str | None):
-        raise TypeError(f"metric is {metric!r}. Give a string, such as 'L2' or 'cos'.")
+        raise _TypeError(f"metric is {metric!r}. Give a string, such as 'L2' or 'cos'.")
     return is_angular("L2" if metric is None else metric)
 
 
@@ -229,10 +235,10 @@ def _integer(name: str, value: Any) -> int:
     try:
         return operator.index(value)
     except TypeError:
-        raise TypeError(f"{name} is {value!r}. Give an integer.") from None
+        raise _TypeError(f"{name} is {value!r}. Give an integer.") from None
 
 
 def _fraction(name: str, value: Any, most: float) -> float:
     if not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} is {value!r}. Give a number.")
+        raise _TypeError(f"{name} is {value!r}. Give a number.")
     return check_fraction(name, float(value), most)
