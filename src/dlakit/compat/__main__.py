@@ -6,13 +6,13 @@ In it and in all that it starts, `import caffe` and `import libKMCUDA` give dlak
 """
 
 import os
-import runpy
 import shlex
 import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import ModuleType
 
 from dlakit.compat._old_names import caffe_modules
 
@@ -61,7 +61,10 @@ def _run_python(script: Path, arguments: list[str], folder: str) -> int:
     sys.modules.update(caffe_modules())
     sys.argv[:] = arguments
     sys.path[: 0 if sys.flags.safe_path else 1] = [str(script.resolve().parent), folder]
-    runpy.run_path(str(script), run_name="__main__")
+    # runpy would give __file__ and argv[0] one value, and Python makes only the first absolute.
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module.__file__ = str(script.absolute())
+    exec(compile(script.read_bytes(), module.__file__, "exec"), vars(module))
     return 0
 
 

@@ -244,3 +244,9 @@ def test_real_caffe_resumes_from_our_snapshot(data, name):
         net = caffe.Net("train.prototxt", "final_iter_20.caffemodel", caffe.TRAIN)
         ends.append(np.concatenate([blob.data.ravel() for blobs in net.params.values() for blob in blobs]))
     np.testing.assert_allclose(*ends, atol=1e-4)
+
+
+def test_a_script_knows_its_folder_as_under_python():
+    script = "import os, sys\nos.chdir(os.path.dirname(__file__))\nprint(__file__, sys.argv[0])"
+    finished = run_unedited(write("moves.py", script))
+    assert finished.stdout == f"{Path('moves.py').absolute()} moves.py\n", finished.stderr
