@@ -66,3 +66,9 @@ def test_refusals_write_nothing(arguments, message, tmp_path):
     (tmp_path / "cut.npy").write_bytes((tmp_path / "points.npy").read_bytes()[:500])
     assert message in dlakit("cluster", *arguments, "-k", 2).refusal
     assert not list(tmp_path.glob("*.npz"))
+
+
+def test_an_earlier_result_of_another_size_is_refused_for_its_size():
+    np.savez("earlier.npz", centroids=WANTED.centroids, assignments=WANTED.assignments)
+    refusal = dlakit("cluster", "points.npy", "-k", 3, "--init", "earlier.npz").refusal
+    assert "the initial centroids are 5 x 4, and must be 3 x 4" in refusal

@@ -109,6 +109,8 @@ def _read(
         return read_sheet(path, None if columns is None else columns.split(","), skip_lines, decimal)
     if (columns, skip_lines, decimal) != (None, None, None):
         raise OptionError(f"{path} is an array, not text. Leave out --columns, --skip-lines and --decimal.")
+    if rows is not None and key is None and "centroids" in arrays:
+        key = "centroids"
     stored = pick(arrays, path, key, what, lambda array: len(array.shape) > 1 and rows in (None, array.shape[0]))
     values = stored.mapped()
     return values.reshape(len(values), -1) if values.size and values.ndim else values
