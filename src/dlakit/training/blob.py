@@ -125,5 +125,9 @@ class Blob:
         if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
             raise OptionError(f"a blob cannot have the shape {sizes}. Give whole sizes one by one: reshape(*shape).")
         self._alias_shape = None
+        shape = tuple(map(int, sizes))
         for tensor in (self.values, self.gradients):
-            tensor.reshape(tuple(map(int, sizes)))
+            if not tensor.is_blank and math.prod(shape) < math.prod(tensor.shape):
+                # Caffe keeps the memory of a blob that shrinks, and so its first values.
+                tensor.assign(tensor.show().reshape(-1)[: math.prod(shape)].reshape(shape))
+            tensor.reshape(shape)

@@ -311,3 +311,10 @@ def test_real_definitions_match_the_model(data, name):
     np.testing.assert_allclose(
         net.forward(data=x)["prob"], load_model(prototxt, weights="w.caffemodel").run(x)["prob"], atol=1e-6
     )
+
+
+def test_a_blob_that_shrinks_keeps_its_first_values(device):
+    net = make_net(dense("x", "y"), inputs={"x": X})
+    net.forward()
+    net.blobs["x"].reshape(1, 3)
+    assert net.forward()["y"].tolist() == [[3, 3]]
