@@ -103,8 +103,10 @@ def _contrastive_loss(op: training_ops.ContrastiveLoss, differences: Array, labe
 
 def _accuracy(op: training_ops.Accuracy, x: Array, targets: Array) -> Any:
     right_scores = np.where(targets, x, 0).sum(1, keepdims=True)
+    classes = np.arange(x.shape[1], dtype=np.float32)[:, None]
+    lower = (targets * classes).sum(1, keepdims=True) > classes
     # Written so that NaN is a miss.
-    beaten = as_floats(x < right_scores).sum(1, keepdims=True)
+    beaten = as_floats((x < right_scores) | ((x == right_scores) & lower)).sum(1, keepdims=True)
     hits = targets * (beaten >= x.shape[1] - op.top_k)
     axes = (0, 2) if op.by_class else None
     return hits.sum(axes) / np.maximum(targets.sum(axes), 1)

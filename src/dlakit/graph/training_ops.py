@@ -62,7 +62,7 @@ class HingeLoss(ClassScore):
 
 @dataclass(frozen=True)
 class Accuracy(ClassScore):
-    """How often fewer than `top_k` other classes score as high as the right one."""
+    """How often the right class is among the `top_k` best. A tie goes to the higher class, as in Caffe 1.0."""
 
     top_k: int = 1
     by_class: bool = False

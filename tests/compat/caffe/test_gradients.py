@@ -217,13 +217,13 @@ def test_random_layers_draw_in_proportion(device):
     assert (net.forward()["dropped"][..., 1::2, 1::2] != fours).any()
 
 
-def test_accuracy_by_class_ignores_a_label_and_counts_ties_as_misses(device):
-    scores = np.array([[3, 1, 0], [1, 1, 0], [0, 2, 1], [0, 5, 1], [9, 0, 0]])
+def test_accuracy_by_class_ignores_a_label_and_gives_ties_to_the_higher_class(device):
+    scores = np.array([[3, 1, 0], [1, 1, 0], [0, 2, 1], [0, 5, 1], [9, 0, 0], [0, 4, 4], [2, 2, 2]])
     net = make_net(
         layer("Accuracy", "x label", "all each", "accuracy_param { ignore_label: 7 }"),
-        inputs={"x": scores, "label": np.array([0, 0, 1, 2, 7])},
+        inputs={"x": scores, "label": np.array([0, 0, 1, 2, 7, 2, 1])},
     )
-    assert {name: array.tolist() for name, array in net.forward().items()} == {"all": 0.5, "each": [0.5, 1, 0]}
+    assert {name: array.tolist() for name, array in net.forward().items()} == {"all": 0.5, "each": [0.5, 0.5, 0.5]}
 
 
 def test_a_filter_may_keep_no_rows(device):
