@@ -149,6 +149,11 @@ def test_values_that_are_not_finite(tmp_path, body, message):
     assert message in fails(f"--onnx={path}", *DLA)
 
 
+def test_a_tensor_that_cannot_be_calibrated_is_named(tmp_path):
+    path = write_model(tmp_path, "float[1, 4, 6, 6] x", "c = Log(x); y = Conv(c, w)", w=(4, 4, 1, 1))
+    assert "the tensor 'c' is NaN or infinite in " in fails(f"--onnx={path}", *DLA, "--int8")
+
+
 def test_a_table_in_fp16_gets_its_range_from_the_input(tmp_path):
     path = write_model(tmp_path, "float[3, 4, 6, 6] x", "c = Conv(x, w); y = Mul(c, c)", w=(4, 4, 1, 1))
     assert "the ranges come from the input that is run" in passes(f"--onnx={path}", "--useDLACore=0")

@@ -14,7 +14,7 @@ from dlakit.backend.findings import counted
 from dlakit.base.arrays import FloatArray, Shape, shape_text
 from dlakit.base.errors import CalibrationError, OptionError, UnsupportedError, check_choice
 from dlakit.compat._trtexec import log
-from dlakit.compat._trtexec.engine import Engine, Index, Part
+from dlakit.compat._trtexec.engine import Engine, Index, Part, require_finite
 from dlakit.compat._trtexec.flags import Flags
 from dlakit.compat._trtexec.inputs import make_inputs
 from dlakit.data.datasets import DataSet, open_data
@@ -204,6 +204,8 @@ class _Compiler:
         if "calib" in self.flags:
             return bind(self._table)
         shapes = {name: piece.shapes[name] for name in piece.inputs}
+        for name in shapes:
+            require_finite("tensor", name, self._samples[name])
         return bind(open_data({name: self._samples[name] for name in shapes}, shapes, None))
 
     @cached_property
