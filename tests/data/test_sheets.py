@@ -71,6 +71,7 @@ def test_options_and_edges(read, content, options, values):
     ("content", "message"),
     [
         ("", "holds no rows of numbers"),
+        ("x1,x2\n10%,$2\n30%,$4\n", "line 3 has '30%'. Save the cells as plain numbers"),
         ("<html>\n<p>Not found</p>\n", "holds no rows of numbers"),
         (CLEAN.encode("utf-16"), "is not UTF-8 text"),
         (CLEAN.encode("utf-16-le"), "is not UTF-8 text"),

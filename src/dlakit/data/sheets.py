@@ -83,6 +83,11 @@ class _Sheet:
         preview = list(itertools.islice(self.rows(), _PREVIEW_ROWS))
         widths = Counter(len(row.cells) for row in reversed(preview) if row.has_values)
         if not widths:
+            if preview and (cells := [cell for cell in preview[-1].cells if re.search(r"\d", cell)]):
+                raise FileError(
+                    f"{path} holds no rows of numbers: line {preview[-1].line} has {cells[0][:40]!r}. "
+                    "Save the cells as plain numbers, with no unit, currency or percent sign."
+                )
             raise FileError(
                 f"{path} holds no rows of numbers. Give a CSV, .npy or .npz file with a sample in each row."
             )
