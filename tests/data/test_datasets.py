@@ -199,7 +199,7 @@ def test_list_selects_its_files_and_says_so(files, caplog):
         ("digit 0.PNG 1\ndigit 0.PNG 2\n", "two labels, 1 and 2"),
         ("other.png 1\n", "names none of the images"),
         ("1\n2\n", "has 2 labels, and the data has 7 items"),
-        ("\n", "holds no labels"),
+        ("\n", "is empty"),
     ],
 )
 def test_bad_label_lists_are_refused(files, text, message):

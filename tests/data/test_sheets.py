@@ -70,9 +70,9 @@ def test_options_and_edges(read, content, options, values):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "holds no rows of numbers"),
+        ("", "is empty"),
         ("x1,x2\n10%,$2\n30%,$4\n", "line 3 has '30%'. Save the cells as plain numbers"),
-        ("<html>\n<p>Not found</p>\n", "holds no rows of numbers"),
+        ("<html>\n<p>Not found</p>\n", "an HTML page"),
         (CLEAN.encode("utf-16"), "is not UTF-8 text"),
         (CLEAN.encode("utf-16-le"), "is not UTF-8 text"),
         ("x,y,z\n" + CLEAN + "Total,1,2\n", r"line 5, column 1 \(x\): 'Total' is not a finite number. .*--columns"),

@@ -80,7 +80,7 @@ def test_written_table_gives_the_ranges_back_until_a_scale_is_edited(tmp_path, t
         ('{"a": {"scale": 1}, "a": {"scale": 2}}', "has 'a' twice"),
         ('{"a": {"scale": 1', "not valid JSON: .* line 1, column 18"),
         ("[]", "is a JSON list"),
-        ("", "has no entries"),
+        ("{}", "has no entries"),
         ("TRT-1\na: 7fc00000", "line 2: the entry 'a' has the scale nan"),
         ("TRT-1\na: 0", "line 2: the entry 'a' has the scale 0.0"),
         ("TRT-1\na: 3c00", "line 2: the entry 'a' has the 4 digits"),

@@ -2,12 +2,15 @@
 
 import os
 import secrets
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from dlakit.base.errors import FileError, OptionError
+from dlakit.base.limits import FILE_SIZE, MIB, TEXT_SIZE, InputLimit
+from dlakit.base.wrong_files import HEAD_SIZE, empty_file, refuse_stand_in
 
 PathLike = str | os.PathLike[str]
 
@@ -19,23 +22,86 @@ def as_path(path: PathLike) -> Path:
     return Path(path)
 
 
-def read_bytes(path: PathLike) -> bytes:
-    try:
-        return as_path(path).read_bytes()
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+@contextmanager
+def open_input(path: PathLike, *, may_be_empty: bool = False) -> Iterator[BinaryIO]:
+    """A regular file, at its start, that is not empty, a Git LFS pointer or a web page."""
+    with _opened(path) as file:
+        if not file.seekable():
+            raise FileError(f"{path} is a pipe, and dlakit must be able to seek in it. Save the data to a file first.")
+        refuse_stand_in(file.read(HEAD_SIZE), path, may_be_empty=may_be_empty)
+        file.seek(0)
+        yield file
 
 
-def read_text(path: PathLike) -> str:
-    """The file as UTF-8 text, without a byte-order mark and with every line end as a newline."""
+def read_head(path: PathLike) -> bytes:
+    """Enough of the file to tell its format by."""
+    with open_input(path) as file:
+        return file.read(HEAD_SIZE)
+
+
+def read_bytes(path: PathLike, limit: InputLimit = FILE_SIZE, *, may_be_empty: bool = False) -> bytes:
+    with open_input(path, may_be_empty=may_be_empty) as file:
+        size = os.fstat(file.fileno()).st_size
+        limit.check(size, path)
+        return file.read(size)
+
+
+def read_text(
+    path: PathLike, limit: InputLimit = TEXT_SIZE, *, may_be_empty: bool = False, errors: str = "strict"
+) -> str:
+    """A file or a pipe as UTF-8 text, without a byte-order mark and with every line end as a newline."""
+    data = bytearray()
+    with _opened(path) as file:
+        limit.check(os.fstat(file.fileno()).st_size, path)
+        while piece := file.read(MIB):
+            if not data:
+                _refuse_other_than_text(piece, path)
+            data += piece
+            if len(data) > limit.most:
+                raise limit.refusal(f"{path} goes on and on")
     try:
-        return as_path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+        text = data.decode("utf-8-sig", errors).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise FileError(
-            f"{path} is not UTF-8 text (byte {error.start}). Check that it is the right file, or save it as UTF-8."
+            f"{path} is not UTF-8 text: line {line} has the byte {error.object[error.start]:#04x}, as in a Windows "
+            "code page. Check that it is the right file, or save it as UTF-8."
         ) from error
+    if not may_be_empty and (not text or text.isspace()):
+        raise empty_file(path)
+    return text
+
+
+def _refuse_other_than_text(head: bytes, path: PathLike) -> None:
+    refuse_stand_in(head, path)
+    if b"\0" in head[:HEAD_SIZE]:
+        raise FileError(
+            f"{path} is not UTF-8 text: it has zero bytes, so it is UTF-16 or binary. "
+            "Check that it is the right file, or save it as UTF-8."
+        )
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[BinaryIO]:
+    if "\0" in str(as_path(path)):
+        raise FileError(f"cannot read {str(path)!r}: a path cannot hold a zero byte. Check the name.")
+    try:
+        with open(path, "rb", opener=_open_without_waiting) as file:
+            mode = os.fstat(file.fileno()).st_mode
+            if not (stat.S_ISREG(mode) or stat.S_ISFIFO(mode)):
+                raise FileError(f"cannot read {path}: it is a device. Give the name of a file.")
+            yield file
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def _open_without_waiting(path: str, flags: int) -> int:
+    """Opening a named pipe that nobody writes to would otherwise never return."""
+    if not hasattr(os, "O_NONBLOCK"):
+        return os.open(path, flags)
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    os.set_blocking(descriptor, True)
+    return descriptor
 
 
 def check_destination(path: Path | None, *sources: PathLike | None) -> None:

@@ -148,6 +148,10 @@ def _json_entries(text: str, source: str) -> dict[str, Range]:
             f"{source} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. "
             "Correct it there, or check that the file is whole."
         ) from None
+    except (RecursionError, ValueError):
+        raise CalibrationError(
+            f"{source} nests too deeply, or has a number of thousands of digits. Check that it is the right file."
+        ) from None
     if not isinstance(document, dict):
         raise CalibrationError(f'{source} is a JSON list. A table has the form {{"layer": {{"scale": 0.05}}, ...}}.')
     return {name: _json_range(entry, f"{source}: the entry {name!r}") for name, entry in document.items()}

@@ -1,0 +1,1 @@
+"""The fuzz rig: targets, mutations, and a coverage-guided runner."""

@@ -1,0 +1,127 @@
+"""Coverage-guided fuzzing with atheris: `make fuzz ARGS="--minutes 10 onnx"`. The exit status is 1 after any fault."""
+
+import argparse
+import hashlib
+import logging
+import os
+import random
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import atheris
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make fuzz ARGS=", description=__doc__)
+    parser.add_argument("targets", nargs="*", help="all of them by default")
+    parser.add_argument("--minutes", type=float, default=10, help="CPU minutes for each target")
+    parser.add_argument("--memory", type=int, default=4096, help="the cap in MB")
+    parser.add_argument("--folder", type=Path, default=Path("build/fuzz"), help="keeps the corpus, logs and faults")
+    parser.add_argument("--replay", type=Path, nargs="+", help="run these saved inputs through the one target named")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    logging.getLogger("dlakit").disabled = True
+    if options.child:
+        # It stays on throughout, since dlakit imports much of itself only when needed.
+        with atheris.instrument_imports(include=["dlakit"], enable_loader_override=False):
+            fuzz(options)
+    from fuzz.rig import all_targets
+
+    targets = all_targets()
+    if not set(options.targets) <= set(targets) or (options.replay and len(options.targets) != 1):
+        parser.error(f"choose from {', '.join(targets)}")
+    if options.replay:
+        cap_memory(options.memory)
+        return replay(targets[options.targets[0]], options.replay)
+    return max(run_child(name, options) for name in options.targets or targets)
+
+
+def run_child(name, options):
+    """A process for each target, since libFuzzer never returns."""
+    folder = options.folder / name
+    (folder / "corpus").mkdir(parents=True, exist_ok=True)
+    settings = [f"--{key}={getattr(options, key)}" for key in ("minutes", "memory", "folder")]
+    with (folder / "log").open("w") as log:
+        status = subprocess.run([sys.executable, "-m", "fuzz", "--child", name, *settings], stderr=log).returncode
+    if status:
+        print(f"{name}: FAILED, see {folder}", flush=True)
+    return int(status != 0)
+
+
+def cap_memory(megabytes):
+    # AddressSanitizer reserves terabytes, so there libFuzzer's limit on resident memory has to do.
+    if "asan" not in os.environ.get("LD_PRELOAD", ""):
+        resource.setrlimit(resource.RLIMIT_AS, (megabytes << 20, megabytes << 20))
+
+
+def fault_of(target, data, scratch):
+    """The traceback of whatever the input raises, and a key that is the same for the same fault."""
+    from fuzz.rig import Hang, cpu_time_limit
+
+    try:
+        with cpu_time_limit():
+            target.exercise(data, scratch)
+    except (Exception, Hang) as error:
+        cause = error.__cause__ if isinstance(error, AssertionError) and error.__cause__ else error
+        frames = traceback.extract_tb(cause.__traceback__)
+        last = ([frame for frame in frames if f"{os.sep}dlakit{os.sep}" in frame.filename] or frames)[-1]
+        return f"{type(error).__name__}-{Path(last.filename).stem}-{last.lineno}", traceback.format_exc()
+    return None
+
+
+def replay(target, paths):
+    with tempfile.TemporaryDirectory() as scratch:
+        target.seeds(Path(scratch))
+        faults = {path: fault for path in paths if (fault := fault_of(target, path.read_bytes(), Path(scratch)))}
+    for path, (_, report) in faults.items():
+        print(f"{path}:\n{report}")
+    return int(bool(faults))
+
+
+def fuzz(options):
+    from fuzz.rig import CPU_SECONDS_FOR_AN_INPUT, all_targets
+
+    target = all_targets()[options.targets[0]]
+    folder, scratch = options.folder / target.name, Path(tempfile.mkdtemp())
+    seeds = target.seeds(scratch)
+    for seed in seeds:
+        (folder / "corpus" / hashlib.sha1(seed).hexdigest()).write_bytes(seed)
+    cap_memory(options.memory)
+    start, faults, runs = time.process_time(), set(), 0
+
+    def test_one(data):
+        nonlocal runs
+        runs += 1
+        # The run goes on after a fault, so that one run finds many.
+        if (fault := fault_of(target, data, scratch)) and fault[0] not in faults:
+            faults.add(fault[0])
+            (folder / f"fault-{fault[0]}").write_bytes(data)
+            (folder / f"fault-{fault[0]}.txt").write_text(fault[1], errors="backslashreplace")
+        if (minutes := (time.process_time() - start) / 60) >= options.minutes:
+            print(f"{target.name}: {minutes:.1f} CPU minutes, {runs:,} inputs, {len(faults)} faults", flush=True)
+            shutil.rmtree(scratch)
+            os._exit(int(bool(faults)))
+
+    def mutate(data, max_size, seed):
+        rng = random.Random(seed)
+        return (target.mutate(data, rng) if rng.randrange(5) else atheris.Mutate(data, max_size))[:max_size]
+
+    flags = {
+        "max_len": max(2 * max(map(len, seeds)), 16384),
+        "rss_limit_mb": options.memory,
+        # By the clock, for a hang inside C, where Python cannot run the handler of the CPU limit.
+        "timeout": 60 * CPU_SECONDS_FOR_AN_INPUT,
+        "artifact_prefix": f"{folder}/fault-",
+    }
+    arguments = [sys.argv[0], str(folder / "corpus"), *(f"-{key}={value}" for key, value in flags.items())]
+    atheris.Setup(arguments, test_one, custom_mutator=mutate)
+    atheris.Fuzz()
+
+
+sys.exit(main())
