@@ -1,8 +1,11 @@
 """Builds the C kernels. All else about the package is in pyproject.toml."""
 
+import shutil
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import PlatformError
 
 SOURCES = Path("src/dlakit/native/c")
 
@@ -17,4 +20,19 @@ kernels = Extension(
     py_limited_api=True,
 )
 
-setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+
+class BuildKernels(build_ext):
+    """Stops without a compiler. Installing the NumPy twins alone would hide a simulator that is many times slower."""
+
+    def build_extensions(self) -> None:
+        compiler = getattr(self.compiler, "compiler_so", ["gcc"])[0]
+        if not shutil.which(compiler):
+            raise PlatformError(
+                f"building dlakit from source needs a C compiler, and {compiler} is not on the PATH. Install GCC (on "
+                "Debian: apt install build-essential), or name one in CC, or install a wheel, which needs none: "
+                "`make wheel` builds it on another machine."
+            )
+        super().build_extensions()
+
+
+setup(ext_modules=[kernels], cmdclass={"build_ext": BuildKernels}, options={"bdist_wheel": {"py_limited_api": "cp311"}})

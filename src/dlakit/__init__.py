@@ -1,9 +1,10 @@
 """Take a trained CNN to an edge accelerator, and show that it is right."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from dlakit.base.errors import Error
+from dlakit.base.version import __version__
 
 if TYPE_CHECKING:
     from dlakit import dpu, nvdla
@@ -20,6 +21,7 @@ __all__ = [
     "Model",
     "Preprocessing",
     "Program",
+    "__version__",
     "check",
     "compile",
     "dpu",
@@ -42,12 +44,14 @@ _HOMES = {
     "load_program": "dlakit._api",
 }
 
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'dlakit' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name) if name in _HOMES else import_module(f"dlakit.{name}")
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'dlakit' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name) if name in _HOMES else import_module(f"dlakit.{name}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
