@@ -1,10 +1,10 @@
 import os
 import subprocess
 import sys
-from importlib.metadata import version
 
 import pytest
 
+from dlakit import __version__
 from dlakit.base.errors import FileError
 from dlakit.base.failures import run_command
 from dlakit.base.notices import notice
@@ -18,7 +18,7 @@ def ending_of(command):
 
 
 def test_version():
-    assert dlakit("--version").text == f"dlakit {version('dlakit')}\n"
+    assert dlakit("--version").text == f"dlakit {__version__}\n"
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -31,7 +31,7 @@ def command(
     centroids: Annotated[Path | None, text_option("--centroids", "FILE.csv", "Also write them as text.")] = None,
     assignments: Annotated[Path | None, text_option("--assignments", "FILE.csv", "Also write them as text.")] = None,
     init: Annotated[str, typer.Option(metavar="k-means++|afkmc2|random|FILE", help="The start.")] = "k-means++",
-    metric: Annotated[str, typer.Option(metavar="l2|angular", help="The distance.")] = "l2",
+    metric: Annotated[str, text_option("--metric", "l2|angular", "The distance. [default: l2]")] = "l2",
     tolerance: Annotated[float, typer.Option(metavar="X", help="Stop when this fraction or less moves.")] = 0.01,
     max_iterations: Annotated[int, typer.Option(metavar="N", help="Stop after so many anyway.")] = 300,
     seed: Annotated[int, typer.Option(metavar="N", help="It alone decides the start.")] = 0,

@@ -28,13 +28,13 @@ def command(
     save_calibration_table: Annotated[
         Path | None, text_option("--save-calibration-table", "FILE", "Write the ranges used, as NVIDIA's JSON.")
     ] = None,
-    precision: Annotated[str, typer.Option(metavar="int8|fp16", help="fp16 needs nv_full.")] = "int8",
+    precision: Annotated[str, text_option("--precision", "int8|fp16", "fp16 needs nv_full. [default: int8]")] = "int8",
     allow_fallback: Annotated[
         bool, typer.Option("--allow-fallback", help="Run on the host what the accelerator cannot.")
     ] = False,
     input_shape: options.InputShapes = None,
     input_format: Annotated[
-        str, typer.Option(metavar="feature|image", help="The input buffer: feature cubes, or packed pixels.")
+        str, text_option("--input-format", "feature|image", "Feature cubes (the default), or packed pixels.")
     ] = "feature",
     sram_size: Annotated[
         int, typer.Option(metavar="BYTES", help="For a target with an SRAM port; 0 for none.")

@@ -7,6 +7,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from dlakit.base.failures import run_command
+from dlakit.base.version import __version__
+from dlakit.cli.completion import mend_zsh_script, typed_words
 
 COMMANDS = (
     "demo",
@@ -30,27 +32,42 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     run_command(_dispatch, arguments)
 
 
-def _dispatch(arguments: list[str]) -> None:
+def application(names: Sequence[str] = COMMANDS, *, completion: bool = True) -> typer.Typer:
     app = typer.Typer(
-        add_completion=False,
+        add_completion=completion,
         no_args_is_help=True,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(_root)
-    # Only the command that was asked for is imported, which keeps the start quick.
-    first = arguments[0] if arguments else ""
-    for name in (first,) if first in COMMANDS else () if first == "--version" else COMMANDS:
+    for name in names:
         module = importlib.import_module(f"dlakit.cli.{name}")
         app.command(name, context_settings=getattr(module, "CONTEXT", None))(module.command)
-    typer.main.get_command(app).main(arguments, prog_name="dlakit")
+    return app
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
+def _dispatch(arguments: list[str]) -> None:
+    # Only the commands that may be meant are imported, which keeps the start and the Tab key quick.
+    first = arguments[0] if arguments else ""
+    if first in COMMANDS:
+        app = application([first], completion=False)
+    elif first in ("--version", "--install-completion", "--show-completion"):
+        app = application([])
+    elif words := typed_words():
+        word = next((word for word in words[:-1] if not word.startswith("-")), words[-1])
+        app = application([name for name in COMMANDS if name.startswith(word)])
+    else:
+        app = application()
+    try:
+        typer.main.get_command(app).main(arguments, prog_name="dlakit")
+    finally:
+        if first == "--install-completion":
+            mend_zsh_script()
 
-        print(f"dlakit {version('dlakit')}")
+
+def _print_version(wanted: bool, context: typer.Context) -> None:
+    if wanted and not context.resilient_parsing:
+        print(f"dlakit {__version__}")
         raise typer.Exit
 
 

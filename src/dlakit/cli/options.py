@@ -19,12 +19,15 @@ import typer
 from dlakit.base.arrays import Shape
 from dlakit.base.errors import OptionError
 from dlakit.base.notices import notice
+from dlakit.cli.completion import values_of
 from dlakit.data.means import read_mean
 from dlakit.data.preprocessing import NvidiaConversion, Preprocessing
 
 
 def text_option(flag: str, metavar: str, description: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=description, show_default=False)
+    return typer.Option(
+        flag, metavar=metavar, help=description, show_default=False, autocompletion=values_of(flag, metavar)
+    )
 
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model, or a Caffe prototxt.")]
