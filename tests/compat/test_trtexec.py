@@ -149,6 +149,15 @@ def test_values_that_are_not_finite(tmp_path, body, message):
     assert message in fails(f"--onnx={path}", *DLA)
 
 
+@pytest.mark.parametrize(
+    ("shape", "weight", "way_out"),
+    [("1, 4, 6, 6", 1e6, "or pass --int8."), ("1, 4, H, W", 1.0, "such as --shapes=x:1x4x224x224.")],
+)
+def test_the_way_out_is_a_flag_of_trtexec(tmp_path, shape, weight, way_out):
+    path = write_model(tmp_path, f"float[{shape}] x", "y = Conv(x, w)", w=np.full((4, 4, 1, 1), weight))
+    assert way_out in fails(f"--onnx={path}", *DLA)
+
+
 def test_a_tensor_that_cannot_be_calibrated_is_named(tmp_path):
     path = write_model(tmp_path, "float[1, 4, 6, 6] x", "c = Log(x); y = Conv(c, w)", w=(4, 4, 1, 1))
     assert "the tensor 'c' is NaN or infinite in " in fails(f"--onnx={path}", *DLA, "--int8")

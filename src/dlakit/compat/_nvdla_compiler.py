@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 from dlakit.base.errors import CalibrationError, FileError, OptionError, check_choice
 from dlakit.base.failures import run_command
 from dlakit.base.notices import notice
+from dlakit.compat._own_flags import own_flags
 
 if TYPE_CHECKING:
     from dlakit._model import Model
@@ -23,12 +24,21 @@ _TARGET_ALIASES = {"opendla-full": "nv_full", "opendla-large": "nv_large", "open
 _WITHOUT_EFFECT = ("-P", "-i", "-t", "--cachemodel", "--profilecfg")
 # The brightest value of an input that NVIDIA's conversion suits: that of pixel / 255, pixel / 256 or the pixel itself.
 _SUITED_MAXIMA = (1, 255)
+_OWN_FLAGS = {
+    "--precision int8 with calibration data": "--cprecision int8 with --calibtable",
+    "--precision ": "--cprecision ",
+    "--target ": "--configtarget ",
+    "(?<= )--calibration-table": "--calibtable",
+    "(?<=ass )--(calibrate|allow-fallback)": r"dlakit compile --\1",
+    "(?<=such as )--input-shape": "dlakit compile --input-shape",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     run_command(_compile, arguments)
 
 
+@own_flags(_OWN_FLAGS)
 def _compile(arguments: list[str]) -> None:
     flags = _parse(arguments)
     from dlakit import _api

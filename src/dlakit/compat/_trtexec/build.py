@@ -13,6 +13,7 @@ from dlakit._model import Model, load_model
 from dlakit.backend.findings import counted
 from dlakit.base.arrays import FloatArray, Shape, shape_text
 from dlakit.base.errors import CalibrationError, OptionError, UnsupportedError, check_choice
+from dlakit.compat._own_flags import own_flags
 from dlakit.compat._trtexec import log
 from dlakit.compat._trtexec.engine import Engine, Index, Part, require_finite
 from dlakit.compat._trtexec.flags import Flags
@@ -30,7 +31,15 @@ from dlakit.nvdla.compiler.target import Target
 from dlakit.nvdla.hardware.configs import CONFIGS
 from dlakit.quantize.tables import Table, match_table, read_table
 
+_OWN_FLAGS = {
+    "pass --precision int8": "pass --int8",
+    r"--input-shape (\S+?),? or input_shapes=.*": r"--shapes=\1.",
+    "with --weights": "with --model",
+    "pass --calibrate with data instead": "leave out --calib",
+}
 
+
+@own_flags(_OWN_FLAGS)
 def build_engine(flags: Flags) -> Engine:
     least, usual, most = _shapes(flags)
     precision = "int8" if "int8" in flags or "best" in flags else "fp16"
