@@ -40,10 +40,10 @@ def check(
 
     from dlakit.nvdla.compiler.explanation import explain
     from dlakit.nvdla.compiler.target import Target
-    from dlakit.nvdla.hardware.configs import CONFIGS, resolve_target
+    from dlakit.nvdla.hardware.configs import CONFIGS, SpecName, resolve_target
     from dlakit.nvdla.timing import System
 
-    if isinstance(target, str) and not target.lower().endswith(".spec"):
+    if isinstance(target, str) and not isinstance(target, SpecName) and not target.lower().endswith(".spec"):
         check_choice("target (a name, or a .spec file)", target, (*CONFIGS, *CHIPS))
     if tensorrt is not None:
         raise OptionError(f"--tensorrt is for {' and '.join(CHIPS)}, and the target is {target}. Leave it out.")

@@ -1,10 +1,13 @@
 import json
+import pickle
 from dataclasses import replace
 
 import pytest
 
+import dlakit
 from dlakit.base.errors import FileError, OptionError
 from dlakit.nvdla.hardware.configs import CONFIGS, Config, resolve_target
+from support.demo import PROTOTXT, TABLE, WEIGHTS
 
 SETTINGS = """FEATURE_DATA_TYPE_INT8 MAC_ATOMIC_C_SIZE_32 MAC_ATOMIC_K_SIZE_8 MEMORY_ATOMIC_SIZE_8 CBUF_BANK_NUMBER_32
 CBUF_BANK_WIDTH_32 CBUF_BANK_DEPTH_128 MEM_ADDRESS_WIDTH_32 PRIMARY_MEMIF_WIDTH_64 SDP_BS_ENABLE SDP_BN_ENABLE
@@ -28,6 +31,20 @@ def read(tmp_path, text):
 )
 def test_a_spec_file_gives_its_configuration(tmp_path, text):
     assert read(tmp_path, text) == replace(CONFIGS["nv_small_256"], name="mine")
+
+
+@pytest.mark.parametrize("name", ["mine", "nv_small"])
+def test_a_programs_target_stands_for_its_spec_once_that_is_gone(tmp_path, name):
+    spec, model = tmp_path / f"{name}.spec", dlakit.load_model(PROTOTXT, weights=WEIGHTS)
+    spec.write_text(SPEC.replace("MEM_ADDRESS_WIDTH_32", "MEM_ADDRESS_WIDTH_64"))
+    dlakit.compile(model, target=spec, calibration_table=TABLE).save(tmp_path / "first.nvdla")
+    spec.unlink()
+    target = pickle.loads(pickle.dumps(dlakit.load_program(tmp_path / "first.nvdla").target))
+    assert json.dumps(target) == f'"{name}"'
+    assert dlakit.nvdla.Simulator(target).read_memory(1 << 40, 1) == b"\0"
+    assert dlakit.check(model, target=target).target == name
+    dlakit.compile(model, target=target, calibration_table=TABLE).save(tmp_path / "second.nvdla")
+    assert (tmp_path / "second.nvdla").read_bytes() == (tmp_path / "first.nvdla").read_bytes()
 
 
 def test_a_spec_of_the_first_release_has_its_map_and_its_wide_entries(tmp_path):

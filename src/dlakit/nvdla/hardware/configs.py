@@ -132,10 +132,26 @@ CONFIGS: Mapping[str, Config] = {
 }
 
 
+class SpecName(str):
+    """A program's `target` where a `.spec` file gave it. It still serves as a target once that file is gone."""
+
+    config: Config
+
+
+def target_name(config: Config) -> str:
+    if CONFIGS.get(config.name) == config:
+        return config.name
+    name = SpecName(config.name)
+    name.config = config
+    return name
+
+
 def resolve_target(target: Config | PathLike) -> Config:
     """The configuration that a name, or the path of a `.spec` file, stands for."""
     if isinstance(target, Config):
         return target
+    if isinstance(target, SpecName):
+        return target.config
     name = os.fspath(target) if isinstance(target, os.PathLike) else target
     if isinstance(name, str) and name.lower().endswith(".spec"):
         return _read_spec(Path(name))

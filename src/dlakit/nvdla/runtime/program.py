@@ -14,7 +14,7 @@ from dlakit.base.arrays import Array, FloatArray
 from dlakit.base.errors import DataError
 from dlakit.base.files import PathLike, read_bytes
 from dlakit.data.preprocessing import Preprocessing, nvidia_int8, with_default_order
-from dlakit.nvdla.hardware.configs import Config, resolve_target
+from dlakit.nvdla.hardware.configs import Config, resolve_target, target_name
 from dlakit.nvdla.loadable.container import DamagedError, damaged
 from dlakit.nvdla.loadable.reader import Loadable, read_loadable
 from dlakit.nvdla.runtime.bindings import Port, read_ports
@@ -44,7 +44,7 @@ class NvdlaProgram(Program):
         with self._reporting_damage():
             self._input_ports, self._output_ports = read_ports(loadable, config, calibration_table)
         self._scales_known = all(port.scale_known for port in (*self._input_ports, *self._output_ports))
-        self.target = config.name
+        self.target = target_name(config)
         self.inputs = tuple(port.describe(config) for port in self._input_ports)
         self.outputs = tuple(port.describe(config) for port in self._output_ports)
         self.preprocessing = loadable.metadata.preprocessing if loadable.metadata else None

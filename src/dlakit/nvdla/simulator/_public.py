@@ -10,9 +10,10 @@ from dlakit.nvdla.simulator.chip import Chip
 class Simulator:
     """An NVDLA just after reset, driven through its registers and memory.
 
-    `target` is a configuration's name, such as "nv_small", or the path of a `.spec` file. Offsets, addresses and sizes
-    are in bytes, and memory starts as zeros. A layer runs inside the write that enables the last of its units; a
-    setting that would hang or corrupt the hardware makes that write raise a `dlakit.Error`.
+    `target` is a configuration's name, such as "nv_small", the path of a `.spec` file, or a program's `target`.
+    Offsets, addresses and sizes are in bytes, and memory starts as zeros. A layer runs inside the write that enables
+    the last of its units; a setting that would hang or corrupt the hardware makes that write raise a
+    `dlakit.Error`.
     """
 
     def __init__(self, target: PathLike) -> None:
