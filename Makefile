@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := setup.py $(wildcard src/dlakit/native/c/*)
 
-.PHONY: demo test lint bench fuzz clean
+.PHONY: demo test lint bench fuzz wheel check-wheel clean
 
 demo: .venv/installed
 	$(BIN)/dlakit demo
@@ -24,6 +24,16 @@ bench: .venv/installed-dev
 fuzz: .venv/installed-dev
 	$(BIN)/pip install --quiet atheris
 	OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
+
+# The wheel is built from the sdist, which proves that whole. auditwheel tags it with the oldest glibc that it runs on.
+wheel: .venv/installed-dev
+	rm -rf dist
+	$(BIN)/pyproject-build --quiet --outdir dist
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist dist/*-linux_*.whl
+	rm dist/*-linux_*.whl
+
+check-wheel: wheel
+	.ci/check-wheel $(BIN)/python dist/*.whl
 
 clean:
 	rm -rf .venv build dist
