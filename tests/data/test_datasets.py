@@ -138,6 +138,9 @@ def test_empty_folders_and_databases_are_refused(tmp_path):
     with pytest.raises(DataError, match="holds no images"):
         open_data(tmp_path, SHAPES, HALF)
     (tmp_path / "data.mdb").touch()
+    with pytest.raises(FileError, match=r"data\.mdb is empty"):
+        open_data(tmp_path, SHAPES, HALF)
+    (tmp_path / "data.mdb").write_bytes(bytes(100))
     with pytest.raises(FileError, match="cannot open the LMDB"):
         open_data(tmp_path, SHAPES, HALF)
 

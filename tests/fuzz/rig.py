@@ -34,6 +34,22 @@ def all_targets():
     return {target.name: target for module in modules for target in module.TARGETS}
 
 
+def one_of(name, *targets):
+    """Several targets as one. The first byte of an input says which gets the rest."""
+
+    def exercise(data, folder):
+        if data:
+            targets[data[0] % len(targets)].exercise(data[1:], folder)
+
+    def seeds(folder):
+        return [bytes([index]) + seed for index, target in enumerate(targets) for seed in target.seeds(folder)]
+
+    def mutate(data, rng):
+        return data[:1] + targets[data[0] % len(targets)].mutate(data[1:], rng) if data else b"\0"
+
+    return Target(name, exercise, seeds, mutate, sum(target.quick_runs for target in targets))
+
+
 @contextmanager
 def saved(data, path):
     """Writes the input to `path`. The block may end in a refusal, provided that it names the file."""

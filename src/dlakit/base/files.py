@@ -55,7 +55,12 @@ def read_text(
         limit.check(os.fstat(file.fileno()).st_size, path)
         while piece := file.read(MIB):
             if not data:
-                _refuse_other_than_text(piece, path)
+                refuse_stand_in(piece, path)
+            if b"\0" in piece:
+                raise FileError(
+                    f"{path} is not UTF-8 text: it has zero bytes, so it is UTF-16, binary or partly downloaded. "
+                    "Check that it is the right file and whole, or save it as UTF-8."
+                )
             data += piece
             if len(data) > limit.most:
                 raise limit.refusal(f"{path} goes on and on")
@@ -70,15 +75,6 @@ def read_text(
     if not may_be_empty and (not text or text.isspace()):
         raise empty_file(path)
     return text
-
-
-def _refuse_other_than_text(head: bytes, path: PathLike) -> None:
-    refuse_stand_in(head, path)
-    if b"\0" in head[:HEAD_SIZE]:
-        raise FileError(
-            f"{path} is not UTF-8 text: it has zero bytes, so it is UTF-16 or binary. "
-            "Check that it is the right file, or save it as UTF-8."
-        )
 
 
 @contextmanager

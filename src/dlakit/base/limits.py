@@ -34,6 +34,30 @@ def _count(value: int) -> str:
 FILE_SIZE = InputLimit("a binary file that is read whole", 2 * GIB - 1, "bytes")
 TEXT_SIZE = InputLimit("a text file", 256 * MIB, "bytes")
 
-# Models and data
+NESTING = InputLimit("nesting in a prototxt, JSON, or ONNX's subgraphs and functions", 30, "levels")
+
+# Models
+
+_SMALLER = "Correct the layer, or the size of the input."
+PROTOTXT_SIZE = InputLimit("a prototxt", 64 * MIB, "bytes", "Keep the weights in a caffemodel.")
+LAYER_COUNT = InputLimit("a model", 100_000, "layers", "Split the model.")
+WEIGHT_COUNT = InputLimit("the weights of an ONNX model, external data included", 1 << 32, "values", "Split the model.")
+RANK = InputLimit("the shape of a tensor", 32, "axes", _SMALLER)
+TENSOR_SIZE = InputLimit("a tensor of one row, with its padding", 2**31 - 1, "values", _SMALLER)
+INDEX_COUNT = InputLimit("what a layer gathers, repeats or resizes along an axis", 1_000_000, "positions", _SMALLER)
+FOLDED_SIZE = InputLimit(
+    "the constants that a model works out, beyond eight for each weight that it stores", 1 << 28, "values", _SMALLER
+)
+
+# Data
+
+TABLE_SIZE = InputLimit("a calibration table", 64 * MIB, "bytes")
+LIST_SIZE = InputLimit("a label list or a CSV file", 2 * GIB, "bytes", "Save it as .npy.")
+LIST_LINE = InputLimit("a line of a label list", 8192, "characters")
+ROW_COUNT = InputLimit("a data set", 250_000_000, "rows", "Check that the file is not damaged, or split it.")
+ARRAY_SIZE = InputLimit(
+    "an array that is unpacked or read whole", 32 * GIB, "bytes", "Check that the file is not damaged, or split it."
+)
+PICTURE_SIZE = InputLimit("a picture, before and after resizing", 170_000_000, "pixels", "Crop or shrink it first.")
 
 # Programs, traces and hardware specifications

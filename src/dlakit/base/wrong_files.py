@@ -5,6 +5,7 @@ import re
 from dlakit.base.errors import FileError
 
 HEAD_SIZE = 4096
+PICKLE = rb"\x80[\x02-\x05]"
 _START = rb"(?:\xef\xbb\xbf)?\s*"
 _STAND_INS = (
     (

@@ -9,6 +9,7 @@ import numpy as np
 
 from dlakit.base.arrays import Array, FloatArray, Shape, shape_text
 from dlakit.base.errors import DataError
+from dlakit.base.limits import PICTURE_SIZE
 from dlakit.data.pictures import PictureInput, read_picture
 from dlakit.data.preprocessing import Preprocessing
 from dlakit.data.stored import StoredArray
@@ -54,9 +55,12 @@ class ArrayRows(Column):
         self, source: str, array: Array | StoredArray, name: str, shape: Shape, preprocessing: Preprocessing | None
     ) -> None:
         pictures = None
+        if 0 in array.shape[1:]:
+            raise DataError(f"{source} is {shape_text(array.shape)}, so its rows are empty. Save the data again.")
         if array.dtype == np.uint8:
             pictures = picture_input(source, name, shape, preprocessing)
             self.item_shape, self.single = _picture_shape(source, array.shape, pictures)
+            PICTURE_SIZE.check(math.prod(self.item_shape[:2]), f"a picture of {source}")
         elif array.dtype.kind == "f":
             self.item_shape, self.single = shape[1:], _is_one_row(source, array.shape, name, shape)
         else:

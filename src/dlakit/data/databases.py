@@ -16,7 +16,8 @@ from google.protobuf.message import DecodeError
 from dlakit.base.arrays import Array, Shape
 from dlakit.base.caffe_schema import Message, message_class
 from dlakit.base.errors import DataError, FileError, UnsupportedError
-from dlakit.base.files import PathLike
+from dlakit.base.files import PathLike, read_head
+from dlakit.base.limits import ROW_COUNT
 from dlakit.base.progress import track
 from dlakit.data.columns import ArrayRows, Column
 from dlakit.data.pictures import read_picture
@@ -36,6 +37,7 @@ class Database:
         self.path = Path(path)
         self._environment = _open(self.path)
         self.count: int = self._environment.stat()["entries"]
+        ROW_COUNT.check(self.count, path)
         if not self.count:
             raise DataError(f"{path} holds no records. {_MAKE_IT}")
 
@@ -71,6 +73,7 @@ def _open(folder: Path) -> Any:
         raise FileError(
             f"there is no LMDB at {folder.absolute()}. A net's paths count from the current folder. {_MAKE_IT}"
         )
+    read_head(file)
     status = file.stat()
     environment = _opened.get((status.st_dev, status.st_ino))
     if environment is None:

@@ -12,6 +12,7 @@ import numpy as np
 from dlakit.base.arrays import Array, shape_text
 from dlakit.base.errors import DataError, FileError
 from dlakit.base.files import PathLike, read_text
+from dlakit.base.limits import LIST_LINE, LIST_SIZE
 from dlakit.base.notices import notice
 from dlakit.data.stored import StoredArray, open_arrays, pick, split_key
 
@@ -67,6 +68,8 @@ def read_file_list(path: Path) -> list[tuple[str, int]]:
 
 
 def array_labels(array: StoredArray, count: int) -> Array:
+    if array.shape:
+        _check_count(array.shape[0], array.source, count)
     values = array.load()
     if values.ndim == 2 and values.shape[1] > 1 and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all():
         values = values.argmax(axis=1)
@@ -84,10 +87,14 @@ def folder_labels(files: Sequence[str], folders: Sequence[str]) -> Array | None:
     return np.array([classes[file.partition("/")[0]] for file in files])
 
 
+def _check_count(labels: int, source: str, count: int) -> None:
+    if labels != count:
+        raise DataError(f"{source} has {labels} labels, and the data has {count} items. Give the matching labels.")
+
+
 def _checked(values: Array, source: str, count: int) -> Array:
-    if len(values) != count:
-        raise DataError(f"{source} has {len(values)} labels, and the data has {count} items. Give the matching labels.")
-    wrong = np.flatnonzero((values < 0) | (values != np.floor(values)))
+    _check_count(len(values), source, count)
+    wrong = np.flatnonzero((values < 0) | (values >= np.float64(2**31)) | (values != np.floor(values)))
     if wrong.size:
         raise DataError(f"{source}: label {wrong[0]} is {values[wrong[0]]}. Give class numbers, counted from 0.")
     return values.astype(np.int64)
@@ -96,7 +103,9 @@ def _checked(values: Array, source: str, count: int) -> Array:
 def _read_list(path: Path) -> list[tuple[str, int]]:
     entries: list[tuple[str, int]] = []
     column = None
-    for number, line in enumerate(map(str.strip, read_text(path).splitlines()), 1):
+    for number, line in enumerate(map(str.strip, read_text(path, LIST_SIZE).split("\n")), 1):
+        if len(line) > LIST_LINE.most:
+            raise LIST_LINE.refusal(f"{path}, line {number}, has {len(line):,} characters")
         cells = _cells(line)
         if not any(cells) or line.startswith("#"):
             continue

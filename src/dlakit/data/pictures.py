@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -10,6 +11,8 @@ import numpy as np
 
 from dlakit.base.arrays import Array, FloatArray, Shape, shape_text
 from dlakit.base.errors import DataError, FileError
+from dlakit.base.files import open_input
+from dlakit.base.limits import PICTURE_SIZE
 from dlakit.data.preprocessing import NvidiaConversion, Preprocessing
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -21,7 +24,10 @@ def read_picture(source: Path | BinaryIO, name: str = "") -> Array:
 
     path = name or source
     try:
-        with Image.open(source) as file:
+        with open_input(source) if isinstance(source, Path) else nullcontext(source) as data, Image.open(data) as file:
+            if file.format == "EPS":
+                raise FileError(f"{path} is PostScript, a program that dlakit does not run. Save it as a PNG.")
+            PICTURE_SIZE.check(file.width * file.height, path)
             image = ImageOps.exif_transpose(file)
             if image.mode == "F":
                 raise FileError(f"{path} holds float pixels, whose range is not known. Save it with 8 or 16 bits.")
@@ -36,7 +42,9 @@ def read_picture(source: Path | BinaryIO, name: str = "") -> Array:
         raise FileError(
             f"{path} is not an image, an IDX file or a NumPy array. Check that it is the right file, and whole."
         ) from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise PICTURE_SIZE.refusal(f"{path} is too large") from None
+    except (OSError, ValueError, SyntaxError) as error:
         raise FileError(f"cannot read the image {path}: {error}. Check that the file is whole.") from error
     return np.atleast_3d(pixels)
 
@@ -131,7 +139,9 @@ class PictureInput:
             )
         factors = height / found[0], width / found[1]
         factor = max(*factors, (steps.short_side or 0) / min(found)) if steps.resize == "crop" else min(factors)
-        pixels = _resized(pixels, max(1, round(found[0] * factor)), max(1, round(found[1] * factor)))
+        scaled = max(1, round(found[0] * factor)), max(1, round(found[1] * factor))
+        PICTURE_SIZE.check(math.prod(scaled), f"{name}, resized to {shape_text(scaled)},", DataError)
+        pixels = _resized(pixels, *scaled)
         top, left = abs(pixels.shape[0] - height) // 2, abs(pixels.shape[1] - width) // 2
         if steps.resize == "crop":
             return pixels[top : top + height, left : left + width]

@@ -15,6 +15,7 @@ import numpy as np
 from dlakit.base.arrays import Array
 from dlakit.base.errors import FileError, OptionError
 from dlakit.base.files import PathLike, read_text
+from dlakit.base.limits import LIST_SIZE
 from dlakit.base.notices import notice
 
 _PREVIEW_ROWS = 200
@@ -76,9 +77,7 @@ def read_sheet(
 
 class _Sheet:
     def __init__(self, path: PathLike, skip_lines: int | None) -> None:
-        self._path, self._text, self._first_line = path, read_text(path), 1 + (skip_lines or 0)
-        if "\0" in self._text:
-            raise FileError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as CSV UTF-8, or as .npy.")
+        self._path, self._text, self._first_line = path, read_text(path, LIST_SIZE), 1 + (skip_lines or 0)
         self.separator = self._find_separator()
         preview = list(itertools.islice(self.rows(), _PREVIEW_ROWS))
         widths = Counter(len(row.cells) for row in reversed(preview) if row.has_values)

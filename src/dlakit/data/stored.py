@@ -3,12 +3,15 @@
 import gzip
 import io
 import math
+import re
 import struct
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +19,19 @@ import numpy as np
 
 from dlakit.base.arrays import Array, Shape, shape_text
 from dlakit.base.errors import FileError
-from dlakit.base.files import PathLike, write_bytes
+from dlakit.base.files import PathLike, open_input, read_head, write_bytes
+from dlakit.base.limits import ARRAY_SIZE, RANK, ROW_COUNT
+from dlakit.base.wrong_files import PICKLE
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_READ_FAULTS = (OSError, EOFError, ValueError, struct.error, zlib.error, zipfile.BadZipFile)
+_READ_FAULTS = (OSError, EOFError, ValueError, NotImplementedError, struct.error, zlib.error, zipfile.BadZipFile)
+# NumPy reads a header as a Python literal, and lets these through.
+_HEADER_FAULTS = (SyntaxError, TypeError, IndexError, RecursionError, MemoryError, tokenize.TokenError)
+_LONGEST_HEADER = 16384
+# The most that deflate can make of one byte.
+_EXPANSION = 1032
+
+_Opener = Callable[[], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
@@ -27,7 +39,7 @@ class StoredArray:
     source: str
     shape: Shape
     dtype: np.dtype[Any]
-    open: Callable[[], AbstractContextManager[Any]]
+    open: _Opener
     offset: int
     column_major: bool = False
 
@@ -56,12 +68,22 @@ class StoredArray:
 
     def _read(self, file: Any, start: int, count: int) -> Array:
         if self.dtype.kind not in "biuf":
-            raise FileError(f"{self.source} holds {self.dtype} values, not numbers. Save a plain numeric array.")
+            pickled = ", which are pickled and so never loaded" if self.dtype.hasobject else ", not numbers"
+            raise FileError(f"{self.source} holds {self.dtype} values{pickled}. Save a plain numeric array.")
+        size = count * self.dtype.itemsize
+        ARRAY_SIZE.check(size, self.source)
         file.seek(self.offset + start * self.dtype.itemsize)
-        content = file.read(count * self.dtype.itemsize)
-        if len(content) < count * self.dtype.itemsize:
-            raise EOFError(f"it ends before the {shape_text(self.shape)} values that its header declares")
+        content = file.read(size)
+        if len(content) < size:
+            raise _ends_early(self.shape)
+        if start + count == math.prod(self.shape):
+            # gzip compares its checksum only when asked for more than there is.
+            file.read(1)
         return np.frombuffer(content, self.dtype)
+
+
+def _ends_early(shape: Shape) -> EOFError:
+    return EOFError(f"it ends before the {shape_text(shape)} values that its header declares")
 
 
 def split_key(source: PathLike) -> tuple[Path, str | None]:
@@ -75,30 +97,23 @@ def split_key(source: PathLike) -> tuple[Path, str | None]:
 
 def open_arrays(path: Path) -> dict[str, StoredArray] | None:
     """The arrays of a file by key, or None if it is of another kind. A file of one array has the key ""."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(6)
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+    head = read_head(path)
+    if re.match(PICKLE, head):
+        raise FileError(f"{path} is a Python pickle, and dlakit never loads one. Save its arrays with numpy.savez.")
     with _reading(str(path)):
-        if start.startswith(b"PK"):
-            with zipfile.ZipFile(path) as archive:
-                keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-            if not keys:
-                raise FileError(f"{path} is a zip archive with no NumPy array in it. Unpack it, and give the folder.")
-            return {key: _npy(f"{path}:{key}", _member(path, f"{key}.npy")) for key in keys}
-
-        def opener() -> Any:
-            return gzip.open(path) if start.startswith(b"\x1f\x8b") else path.open("rb")
-
+        if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+            return _npz(path)
+        zipped = head.startswith(b"\x1f\x8b")
+        opener = partial(_plain, path, zipped)
         with opener() as file:
-            magic = file.read(4)
-            if magic == b"\x93NUM":
-                return {"": _npy(str(path), opener)}
-            if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES or not 1 <= magic[3] <= 4:
-                return None
-            shape = struct.unpack(f">{magic[3]}I", file.read(4 * magic[3]))
-            return {"": StoredArray(str(path), shape, np.dtype(_IDX_TYPES[magic[2]]), opener, file.tell())}
+            head = file.read(_LONGEST_HEADER)
+        room = path.stat().st_size * (_EXPANSION if zipped else 1)
+        if head.startswith(b"\x93NUM"):
+            return {"": _checked(_npy(str(path), head, opener), room)}
+        if len(head) < 4 or head[:2] != b"\0\0" or head[2] not in _IDX_TYPES or not 1 <= head[3] <= 4:
+            return None
+        shape, dtype = struct.unpack_from(f">{head[3]}I", head, 4), np.dtype(_IDX_TYPES[head[2]])
+        return {"": _checked(StoredArray(str(path), shape, dtype, opener, 4 + 4 * len(shape)), room)}
 
 
 def pick(
@@ -126,22 +141,56 @@ def write_npz(path: PathLike, arrays: Mapping[str, Array]) -> None:
     write_bytes(path, content.getvalue())
 
 
-def _member(path: Path, name: str) -> Callable[[], AbstractContextManager[Any]]:
-    @contextmanager
-    def opener() -> Iterator[Any]:
-        with zipfile.ZipFile(path) as archive, archive.open(name) as file:
-            yield file
-
-    return opener
+def _plain(path: Path, zipped: bool) -> AbstractContextManager[Any]:
+    return gzip.open(path) if zipped else open_input(path)
 
 
-def _npy(source: str, opener: Callable[[], AbstractContextManager[Any]]) -> StoredArray:
-    formats = np.lib.format
-    with opener() as file:
-        major, _ = formats.read_magic(file)
-        read_header = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
+def _npz(path: Path) -> dict[str, StoredArray]:
+    arrays, most = {}, path.stat().st_size * _EXPANSION
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if not member.filename.endswith(".npy"):
+                continue
+            if member.flag_bits & 1 or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise FileError(f"{path} is encrypted, or not packed as NumPy packs. Save it with numpy.savez.")
+            key = member.filename.removesuffix(".npy")
+            with archive.open(member) as file:
+                array = _npy(f"{path}:{key}", file.read(_LONGEST_HEADER), partial(_member, path, member.filename))
+            arrays[key] = _checked(array, min(member.file_size, most))
+    if not arrays:
+        raise FileError(
+            f"{path} is a zip archive with no NumPy array in it. Unpack it, and give the folder; "
+            "or, if PyTorch wrote it, save its tensors with numpy.savez."
+        )
+    return arrays
+
+
+@contextmanager
+def _member(path: Path, name: str) -> Iterator[Any]:
+    with zipfile.ZipFile(path) as archive, archive.open(name) as file:
+        yield file
+
+
+def _npy(source: str, head: bytes, opener: _Opener) -> StoredArray:
+    formats, file = np.lib.format, io.BytesIO(head)
+    major, _ = formats.read_magic(file)
+    read_header = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
+    try:
         shape, column_major, dtype = read_header(file)
-        return StoredArray(source, shape, dtype, opener, file.tell(), column_major)
+    except _HEADER_FAULTS:
+        raise ValueError("its header cannot be read") from None
+    return StoredArray(source, shape, dtype, opener, file.tell(), column_major)
+
+
+def _checked(array: StoredArray, room: int) -> StoredArray:
+    """Holds the header to the `room` that the file has, so that no memory is set aside for values that it lacks."""
+    RANK.check(len(array.shape), array.source)
+    if not all(type(size) is int and 0 <= size < 2**63 for size in array.shape):
+        raise ValueError("its header has a size that is not possible")
+    if not array.dtype.hasobject and array.offset + math.prod(array.shape) * array.dtype.itemsize > room:
+        raise _ends_early(array.shape)
+    ROW_COUNT.check((*array.shape, 1)[0], array.source)
+    return array
 
 
 @contextmanager

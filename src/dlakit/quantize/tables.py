@@ -10,6 +10,8 @@ from typing import Any, TypeGuard
 
 from dlakit.base.errors import CalibrationError
 from dlakit.base.files import PathLike, read_text, write_bytes
+from dlakit.base.limits import TABLE_SIZE
+from dlakit.base.nesting import check_nesting
 from dlakit.graph.core import Graph, Node
 from dlakit.graph.ops import Identity, Softmax
 
@@ -17,8 +19,8 @@ _STEPS = 127
 _SMALLEST_SCALE = 1e-12
 _LARGEST_VALUE = 3e38
 _TENSOR_SUFFIX = " (tensor)"
-_CACHE_ENTRY = re.compile(r"(?P<name>.+?)\s*:\s*(?:0x)?(?P<bits>[0-9a-f]{1,8})", re.IGNORECASE)
-_UNNAMED = re.compile(r"\(Unnamed Layer\* (?P<index>\d+)\) \[(?P<kind>.+)\]_output")
+_CACHE_ENTRY = re.compile(r"(?P<name>.+):\s*+(?:0x)?(?P<bits>[0-9a-f]{1,8})", re.IGNORECASE)
+_UNNAMED = re.compile(r"\(Unnamed Layer\* (?P<index>\d{1,9})\) \[(?P<kind>.+)\]_output")
 _TENSORRT_KINDS = {
     "innerproduct": "fullyconnected",
     "batchnorm": "scale",
@@ -53,8 +55,8 @@ class Table:
 
 
 def read_table(path: PathLike) -> Table:
-    text = read_text(path).strip()
-    is_json = text.startswith("[") or bool(re.search(r"^\s*\{", text, re.MULTILINE))
+    text = read_text(path, TABLE_SIZE)
+    is_json = text.lstrip().startswith("[") or any(line.lstrip().startswith("{") for line in text.split("\n"))
     entries = _json_entries(text, str(path)) if is_json else _cache_entries(text, str(path))
     if not entries:
         raise CalibrationError(f"{path} has no entries. Give NVIDIA's JSON table, or TensorRT's calibration cache.")
@@ -141,17 +143,16 @@ def _json_entries(text: str, source: str) -> dict[str, Range]:
                 raise CalibrationError(f"{source} has {key!r} twice, with different values. Keep one.")
         return values
 
+    check_nesting(text, source)
     try:
-        document = json.loads(text, object_pairs_hook=without_conflicts)
+        document = json.loads(text.rstrip(), object_pairs_hook=without_conflicts)
     except json.JSONDecodeError as error:
         raise CalibrationError(
             f"{source} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. "
             "Correct it there, or check that the file is whole."
         ) from None
-    except (RecursionError, ValueError):
-        raise CalibrationError(
-            f"{source} nests too deeply, or has a number of thousands of digits. Check that it is the right file."
-        ) from None
+    except ValueError:
+        raise CalibrationError(f"{source} has a number of thousands of digits. Correct it.") from None
     if not isinstance(document, dict):
         raise CalibrationError(f'{source} is a JSON list. A table has the form {{"layer": {{"scale": 0.05}}, ...}}.')
     return {name: _json_range(entry, f"{source}: the entry {name!r}") for name, entry in document.items()}
@@ -166,7 +167,7 @@ def _json_range(entry: object, where: str) -> Range:
         # Our own tables keep an asymmetric range in min and max. A scale that has been edited since still wins.
         return bounds if bounds and math.isclose(bounds.magnitude, symmetric.high, rel_tol=1e-6) else symmetric
     if "min" not in fields or "max" not in fields:
-        raise CalibrationError(f'{where} is {json.dumps(entry)}. Give it a "scale", or both a "min" and a "max".')
+        raise CalibrationError(f'{where} is {json.dumps(entry)[:80]}. Give it a "scale", or both a "min" and a "max".')
     if bounds is None:
         raise CalibrationError(f"{where} has min {low!r} and max {high!r}. Give finite numbers, with min below max.")
     return bounds
@@ -174,7 +175,7 @@ def _json_range(entry: object, where: str) -> Range:
 
 def _cache_entries(text: str, source: str) -> dict[str, Range]:
     entries: dict[str, Range] = {}
-    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         match = _CACHE_ENTRY.fullmatch(line)
         if line.startswith("#") or not line or (not entries and ":" not in line):
             continue
@@ -183,13 +184,14 @@ def _cache_entries(text: str, source: str) -> dict[str, Range]:
                 f"{source}, line {number}: {line[:80]!r} is not `name: 8 hex digits`, as in TensorRT's calibration "
                 "cache, and the file is not NVIDIA's JSON table. Correct the line, or give one of those."
             )
-        where = f"{source}, line {number}: the entry {match['name']!r}"
+        name = match["name"].rstrip()
+        where = f"{source}, line {number}: the entry {name!r}"
         if len(match["bits"]) < 8 and int(match["bits"], 16):
             raise CalibrationError(
                 f"{where} has the {len(match['bits'])} digits {match['bits']}, not 8. Is it cut short?"
             )
         entry = _symmetric_range(struct.unpack(">f", bytes.fromhex(match["bits"].zfill(8)))[0], where)
-        if entries.setdefault(match["name"], entry) != entry:
+        if entries.setdefault(name, entry) != entry:
             raise CalibrationError(f"{where} comes twice, with different values. Keep one.")
     return entries
 
