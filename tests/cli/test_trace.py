@@ -1,46 +1,16 @@
 """`dlakit trace`, and both trace formats, on small traces written here."""
 
 import json
-import zlib
 
 import pytest
 
 from support.commands import dlakit
-
-DOUBLED = bytes([2, 4, 6, 0, 0, 0, 0, 0])
-CFG = f"""// doubles one atom
-mem_init(pri_mem, 0x200, 8, ALL_ONE);
-mem_load(pri_mem, 0x100, "in.dat");
-reg_write(NVDLA_SDP_RDMA.D_FEATURE_MODE_CFG_0, 0x0);
-reg_write(NVDLA_SDP_RDMA.D_SRC_BASE_ADDR_LOW_0, 0x100);
-reg_write(NVDLA_SDP_RDMA.D_SRC_SURFACE_STRIDE_0, 8);
-reg_write(NVDLA_SDP_RDMA.D_SRC_DMA_CFG_0, 1);
-reg_write(NVDLA_SDP.D_DST_BASE_ADDR_LOW_0, 0x200);
-reg_write(NVDLA_SDP.D_DST_SURFACE_STRIDE_0, 8);
-reg_write(NVDLA_SDP.D_DST_DMA_CFG_0, 1);
-reg_write(NVDLA_SDP.D_CVT_SCALE_0, 2);
-reg_write(NVDLA_SDP.D_OP_ENABLE_0, 1);
-reg_write(NVDLA_SDP_RDMA.D_OP_ENABLE_0, 1);
-intr_notify(SDP_0, done);
-check_crc(done, 1, 0x200, 8, {zlib.crc32(DOUBLED):#x});
-"""
-TXN = """# copies one atom to SRAM
-load_mem 0x80000000 0x20 in.dat
-write_reg 0xffff1000 0x80000000
-write_reg 0xffff1002 0x50000000
-write_reg 0xffff1005 0x1 # from DRAM
-read_reg 0xffff1005 0x3 0x1
-write_reg 0xffff100c 0x1
-write_reg 0xffff100d 0x1
-wait
-dump_mem 0x50000000 0x20 out.dat
-"""
-DUMP = "a title\n" + "".join(f" {value:#04x}" for value in range(32)) + "\n"
+from support.traces import CFG, DUMP, RECORDS, TXN
 
 
 @pytest.fixture
 def cfg(tmp_path):
-    def play(text=CFG, *options, records="{\n{offset:0x0, size:8, payload:0x01 0x2 0x03} ,\n}"):
+    def play(text=CFG, *options, records=RECORDS):
         (tmp_path / "in.dat").write_text(records)
         (tmp_path / "out.dat").write_text("{offset:0x1, size:2, payload:0x04 0x07}")
         (tmp_path / "t.cfg").write_bytes(text.encode())

@@ -16,6 +16,8 @@ from pathlib import Path
 
 import atheris
 
+from support import sanitisers
+
 
 def main():
     parser = argparse.ArgumentParser(prog="make fuzz ARGS=", description=__doc__)
@@ -30,25 +32,33 @@ def main():
     if options.child:
         # It stays on throughout, since dlakit imports much of itself only when needed.
         with atheris.instrument_imports(include=["dlakit"], enable_loader_override=False):
+            sanitisers.activate()
             fuzz(options)
+    sanitisers.activate()
     from fuzz.rig import all_targets
 
     targets = all_targets()
     if not set(options.targets) <= set(targets) or (options.replay and len(options.targets) != 1):
         parser.error(f"choose from {', '.join(targets)}")
+    names, environment = options.targets or targets, None
+    if any(targets[name].sanitised for name in names) and not sanitisers.is_loaded():
+        environment = sanitisers.environment(sanitisers.build(options.folder))
+    if options.replay and environment:
+        os.execve(sys.executable, [sys.executable, "-m", "fuzz", *sys.argv[1:]], environment)
     if options.replay:
         cap_memory(options.memory)
         return replay(targets[options.targets[0]], options.replay)
-    return max(run_child(name, options) for name in options.targets or targets)
+    return max(run_child(name, options, environment if targets[name].sanitised else None) for name in names)
 
 
-def run_child(name, options):
+def run_child(name, options, environment):
     """A process for each target, since libFuzzer never returns."""
     folder = options.folder / name
     (folder / "corpus").mkdir(parents=True, exist_ok=True)
     settings = [f"--{key}={getattr(options, key)}" for key in ("minutes", "memory", "folder")]
     with (folder / "log").open("w") as log:
-        status = subprocess.run([sys.executable, "-m", "fuzz", "--child", name, *settings], stderr=log).returncode
+        command = [sys.executable, "-m", "fuzz", "--child", name, *settings]
+        status = subprocess.run(command, stderr=log, env=environment).returncode
     if status:
         print(f"{name}: FAILED, see {folder}", flush=True)
     return int(status != 0)
@@ -56,7 +66,7 @@ def run_child(name, options):
 
 def cap_memory(megabytes):
     # AddressSanitizer reserves terabytes, so there libFuzzer's limit on resident memory has to do.
-    if "asan" not in os.environ.get("LD_PRELOAD", ""):
+    if not sanitisers.is_loaded():
         resource.setrlimit(resource.RLIMIT_AS, (megabytes << 20, megabytes << 20))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from dlakit.base.arrays import Array, round_up
 from dlakit.base.errors import HardwareError
+from dlakit.base.limits import DEVICE_MEMORY
 
 T = TypeVar("T")
 
@@ -103,16 +104,22 @@ class Memory:
             near = regions[first] if first < last else None
             where = f"runs out of the buffer at {near.start:#x} to {near.end:#x}" if near else "is outside every buffer"
             raise HardwareError(f"{access} {space} from {address:#x} to {end:#x}, which {where}.")
-        start = address - address % _GRANULE
+        start, room = address - address % _GRANULE, 0
         if first < last:
             start, end = min(start, regions[first].start), max(end, regions[last - 1].end)
             # Room to grow, so that a long run of small writes is not copied again and again.
-            roomy = end + min(end - start, _MOST_GROWTH)
-            end = min(roomy, regions[last].start) if last < len(regions) else roomy
+            room = min(end - start, _MOST_GROWTH, regions[last].start - end if last < len(regions) else _MOST_GROWTH)
+        held = sum(len(region.data) for each in self._regions.values() for region in each)
+        needed = held - sum(len(region.data) for region in regions[first:last]) + round_up(end, _GRANULE) - start
+        DEVICE_MEMORY.check(
+            needed, f"{access} {size:#x} bytes of {space} from {address:#x}. Then the memory in use", HardwareError
+        )
+        # Near the limit, that room would take the place of memory that is really used.
+        end += room if needed + room <= DEVICE_MEMORY.most // 2 else 0
         try:
             # The system backs these zeros with real pages only where they are written.
             merged = _Region(start, np.zeros(round_up(end, _GRANULE) - start, np.uint8), False)
-        except (MemoryError, ValueError):
+        except MemoryError:
             raise HardwareError(
                 f"{access} {size:#x} bytes of {space} from {address:#x}, more than this computer can hold. "
                 "Check the sizes and strides."

@@ -61,3 +61,20 @@ ARRAY_SIZE = InputLimit(
 PICTURE_SIZE = InputLimit("a picture, before and after resizing", 170_000_000, "pixels", "Crop or shrink it first.")
 
 # Programs, traces and hardware specifications
+
+_CHECK_SIZES = "Check the sizes and strides, or split the work."
+DEVICE_MEMORY = InputLimit("the memory of a program, a trace or a simulator", 4 * GIB, "bytes", _CHECK_SIZES)
+LAYER_DATA = InputLimit("an input or result of one NVDLA layer or DPU instruction", 2 * GIB, "bytes", _CHECK_SIZES)
+LAYER_PRODUCTS = InputLimit(
+    "one NVDLA layer, DPU instruction or CPU operator of an xmodel", 1 << 38, "multiplications", _CHECK_SIZES
+)
+LOADABLE_LIST = InputLimit("a loadable's list of tasks, regions, addresses or blobs", 1 << 16, "entries")
+LOADABLE_OPERATIONS = InputLimit("a loadable", 1_000_000, "operations")
+LOADABLE_METADATA = InputLimit("dlakit's metadata in a loadable", 256 * MIB, "bytes")
+DPU_CODE = InputLimit("the code of a DPU program", 32 * MIB, "bytes")
+DPU_TENSOR = InputLimit("a tensor of a DPU program", 1 << 28, "elements")
+DPU_PARTS = InputLimit("a DPU program", 100_000, "operators, nodes or sections")
+TRACE_COMMANDS = InputLimit("a trace", 5_000_000, "commands")
+TRACE_WAITS = InputLimit("a trace at any one time", 64, "waiting queues", "Check the units that sync_wait names.")
+TRACE_DATA = InputLimit("a trace's data file, as text and as loaded", 2 * GIB - 1, "bytes")
+SPEC_SIZE = InputLimit("a .spec file", MIB, "bytes")

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from dlakit.base.arrays import Array
 from dlakit.base.errors import HardwareError
+from dlakit.base.limits import InputLimit
 from dlakit.dpu.architecture import Architecture
 from dlakit.dpu.code import Code
 from dlakit.native.dpu_operations import BANK_DEPTH, blank_operations, view_as
@@ -49,6 +50,10 @@ class Columns(dict[str, Array]):
 
     def at_most(self, field: str, most: int) -> None:
         self.require(self[field] <= most, f"has {field} {{}}, and the most is {most}", self[field])
+
+    def within(self, limit: InputLimit, amounts: Array) -> None:
+        row = int(amounts.argmax())
+        limit.check(int(amounts[row]), self.code.place(int(self.indices[row])), HardwareError)
 
     def one_of(self, field: str, *known: int) -> None:
         self.require(np.isin(self[field], known), f"has the unknown {field} {{}}", self[field])

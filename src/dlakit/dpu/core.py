@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from dlakit.backend.memory import Memory
 from dlakit.base.errors import HardwareError
+from dlakit.base.limits import DPU_CODE
 from dlakit.dpu.architecture import Architecture
 from dlakit.dpu.code import Code, UnfinishedCodeError
 from dlakit.dpu.registers import ADDRESS_BITS, CODE_ALIGNMENT
@@ -11,7 +12,6 @@ from dlakit.dpu.routine import Routine
 from dlakit.native.dpu import Banks
 
 _FIRST_FETCH = 1 << 16
-_MOST_CODE = 1 << 26
 _MOST_KEPT = 256  # routines; a model that was compiled for debugging has one for each layer
 
 
@@ -41,13 +41,13 @@ class Core:
         spans = {region: (bases[region], size) for region, size in routine.stream.extents.items()}
         # Memory may move as it grows, so it has to reach its full size before any view is kept.
         for span in spans.values():
-            self._memory.view(*span)
+            self._memory.view(*span, user=routine.code.origin)
         routine.stream.run(self._banks, {region: self._memory.view(*span) for region, span in spans.items()})
         self._loaded.update(routine.loaded_banks)
         return routine.code
 
     def _fetch(self, address: int, advice: str) -> Code:
-        origin, room = f"the code at {address:#x}", min((1 << ADDRESS_BITS) - address, _MOST_CODE)
+        origin, room = f"the code at {address:#x}", min((1 << ADDRESS_BITS) - address, DPU_CODE.most)
         if room <= 0 or address % CODE_ALIGNMENT:
             raise HardwareError(f"{origin} must start at a {ADDRESS_BITS}-bit multiple of {CODE_ALIGNMENT}. {advice}")
         size = _FIRST_FETCH
@@ -60,6 +60,8 @@ class Core:
             try:
                 return Code(data[: len(written) + 4], self._architecture.isa, origin)
             except UnfinishedCodeError:
+                if not blank and size >= DPU_CODE.most:
+                    raise DPU_CODE.refusal(f"{origin} goes on with no END", HardwareError) from None
                 if blank or size >= room:
                     raise
             size *= 4

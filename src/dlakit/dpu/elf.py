@@ -6,10 +6,12 @@ from itertools import islice
 
 import numpy as np
 from elftools.common.exceptions import ELFError
+from elftools.common.utils import struct_parse
 from elftools.elf.elffile import ELFFile
 
 from dlakit.backend.bitfields import to_signed
 from dlakit.base.errors import FileError, UnsupportedError
+from dlakit.base.limits import DPU_PARTS
 from dlakit.dpu.architecture import Architecture, isa0_with
 from dlakit.dpu.network import Network, Placed, Subgraph, Value
 from dlakit.native.dpu_operations import BANK_DEPTH
@@ -37,6 +39,7 @@ _FIRST_ABI, _LAST_ABI = 0x20000, 0x20001
 _DEBUG_MODE = 1
 _INPUT, _OUTPUT = 2, 4
 _PARAMETER_WORDS = 10
+_LONGEST_NAME = 4096
 
 
 def read_elf(data: bytes) -> Network:
@@ -69,20 +72,33 @@ def read_elf(data: bytes) -> Network:
 
 def _kernels(data: bytes) -> dict[str, dict[str, bytes]]:
     kernels: dict[str, dict[str, bytes]] = {}
+    unread = len(data)
     try:
-        for section in ELFFile(io.BytesIO(data)).iter_sections():
-            if section.name.startswith(_PREFIX):
-                kind, _, kernel = section.name.removeprefix(_PREFIX).partition(".")
-                start, size = section["sh_offset"], section["sh_size"]
-                if start + size > len(data):
-                    raise ELFError(f"{section.name} ends at byte {start + size}")
+        for name, start, size in _section_table(data):
+            if name.startswith(_PREFIX):
+                kind, _, kernel = name.removeprefix(_PREFIX).partition(".")
+                unread -= size
+                if start + size > len(data) or unread < 0:
+                    raise ELFError(f"{name} ends at byte {start + size}, or overlaps another")
                 kernels.setdefault(kernel, {})[kind] = data[start : start + size]
-    except (ELFError, OverflowError, ValueError, AssertionError) as error:
+    except (ELFError, OverflowError, ValueError, IndexError, AssertionError) as error:
         raise FileError(
             f"the ELF file is truncated or damaged: its {len(data)} bytes do not hold the sections that it lists. "
             "Copy it again."
         ) from error
     return kernels
+
+
+def _section_table(data: bytes) -> Iterator[tuple[str, int, int]]:
+    """Each section's name, start and size. To make section objects, pyelftools would follow links that may loop."""
+    file = ELFFile(io.BytesIO(data))
+    count, first, step = file.num_sections(), file["e_shoff"], file["e_shentsize"]
+    DPU_PARTS.check(count, "it")
+    headers = [struct_parse(file.structs.Elf_Shdr, file.stream, first + index * step) for index in range(count)]
+    for header in headers:
+        at = headers[file.get_shstrndx()]["sh_offset"] + header["sh_name"]
+        name = data[at : at + _LONGEST_NAME].partition(b"\0")[0]
+        yield name.decode(errors="replace"), header["sh_offset"], header["sh_size"]
 
 
 def _words(section: bytes) -> list[int]:
@@ -111,7 +127,8 @@ def _architecture(words: list[int]) -> Architecture:
 
 def _subgraph(name: str, sections: Mapping[str, bytes], metadata: Mapping[str, int], prefix: str) -> Subgraph:
     def text(start: int) -> str:
-        return sections["strtab"][start : sections["strtab"].index(0, start)].decode(errors="replace")
+        end = sections["strtab"].index(0, start, start + _LONGEST_NAME)
+        return sections["strtab"][start:end].decode(errors="replace")
 
     boundary: dict[int, list[Placed]] = {_INPUT: [], _OUTPUT: []}
     for record in np.frombuffer(sections["tensor"], "<u4").reshape(-1, metadata["tensor_bytes"] // 4).tolist():
@@ -127,6 +144,8 @@ def _subgraph(name: str, sections: Mapping[str, bytes], metadata: Mapping[str, i
         raise ValueError("no input or no output")
     nodes = [(text(label), start, size) for label, start, size in _node_code(sections["node"], metadata["nodes"])]
     code = sections["code"]
+    if sum(size for _, _, size in nodes) > len(code):
+        raise ValueError("its nodes have more code than there is")
     if metadata["mode"] & _DEBUG_MODE:
         pieces = tuple(code[start : start + size] for _, start, size in nodes)
         layers = {(piece, 0): label for piece, (label, _, _) in enumerate(nodes)}
@@ -139,6 +158,7 @@ def _subgraph(name: str, sections: Mapping[str, bytes], metadata: Mapping[str, i
 
 def _node_code(section: bytes, count: int) -> Iterator[tuple[int, int, int]]:
     """The name, start and size of each node's code."""
+    DPU_PARTS.check(count, "its table of nodes")
     words = iter(_words(section))
 
     def counted(size: int) -> list[int]:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dlakit.base.arrays import Array
+from dlakit.base.limits import LAYER_DATA, LAYER_PRODUCTS
 from dlakit.dpu.columns import Columns
 from dlakit.native.dpu_operations import ELEMENTWISE, LAPS, MOST_OPERANDS, OPERAND_FIELDS, TRANSFER, WINDOW, Kind
 
@@ -177,6 +178,13 @@ def _window(c: Columns, words_out: ArrayLike, **settings: ArrayLike) -> Array:
     c.fits_bank("a row of input", np.maximum(right - c["pad_left"] - 1, 0) * np.maximum(c["jump_read"], words) + words)
     laps = (c["bank_id_in"] % c.geometry.group + (bottom - 1 + offset) // c["stride_h"]) // c.geometry.group + 1
     c.require(laps <= LAPS, f"reads rows that go round the banks {{}} times, and has addresses for {LAPS}", laps)
+    # Padding takes no room in the banks, so nothing above bounds it.
+    rows, columns = (
+        (c[count] - 1) * c[f"stride_{x}"] + c[f"kernel_{x}"] for count, x in (("rows", "h"), ("length", "w"))
+    )
+    pixel = words * c.geometry.width
+    c.within(LAYER_DATA, rows * columns * pixel)
+    c.within(LAYER_PRODUCTS, c["rows"] * c["length"] * c["kernel_h"] * c["kernel_w"] * pixel)
     starts = np.stack([c["bank_addr_in"], *(c[f"bank_addr_in_{lap}"] for lap in range(1, LAPS))], axis=1)
     edges = {"top": c["pad_top"], "bottom": bottom, "left": c["pad_left"], "right": right}
     return c.operations(WINDOW, bank_addr_in=starts, **edges, **settings)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dlakit.base.arrays import Array, shape_text
-from dlakit.base.errors import DataError, ModelError, OptionError, UnsupportedError, check_choice
+from dlakit.base.errors import DataError, Error, ModelError, OptionError, UnsupportedError, check_choice
 from dlakit.dpu.fixed_point import HALF_UP, ROUNDINGS, real, store
 from dlakit.dpu.host_functions import FUNCTIONS
 from dlakit.dpu.network import HostOperator
@@ -42,19 +42,22 @@ class Host:
         """From stored values to stored values."""
         inputs = [real(array, value) for array, value in zip(stored, operator.inputs, strict=True)]
         rounding = operator.attributes.get("round_mode", HALF_UP)
-        check_choice(f"round_mode for {operator}", rounding, ROUNDINGS)
+        check_choice(f"round_mode for {operator} in {self._file}", rounding, ROUNDINGS)
         if function := self._supplied(operator):
             result = _call_supplied(function, operator, inputs)
         else:
             try:
                 result = FUNCTIONS[operator.kind](operator, *inputs).reshape(operator.output.shape)
-            except (LookupError, TypeError, ValueError, NotImplementedError) as error:
+            # Attributes may be absent, or of any type and value.
+            except (Error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
                 raise ModelError(
                     f"{self._file}: the CPU operator {operator} cannot be run as the file describes it ({error!r}). "
                     "Supply it as a function, in custom_ops."
                 ) from error
         if operator.output.dtype.kind != "f" and np.isnan(result).any():
-            raise DataError(f"{operator} has to quantise a value that is not a number. Check the operators before it.")
+            raise DataError(
+                f"{self._file}: {operator} has to quantise a value that is not a number. Check the operators before it."
+            )
         return store(result, operator.output, rounding)
 
     def _supplied(self, operator: HostOperator) -> Callable[..., Any] | None:

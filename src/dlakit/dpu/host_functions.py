@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dlakit.base.arrays import Array
+from dlakit.base.arrays import Array, shape_text
+from dlakit.base.limits import DPU_TENSOR, LAYER_PRODUCTS
 from dlakit.dpu.fixed_point import HALF_UP, real, rounded
 from dlakit.dpu.network import HostOperator
 from dlakit.executor.forward import forward
@@ -15,8 +16,28 @@ from dlakit.graph.core import Layer, Node
 
 Function = Callable[..., Array]
 
+_SPARE_TAPS = 64
+_MOST_BOX_SHAPES = 256
+
+
+def _expect(operator: HostOperator, *shape: int) -> None:
+    """Before the work is done, since damaged attributes could ask for any amount of it."""
+    if math.prod(shape) != math.prod(operator.output.shape):
+        raise ValueError(f"its result would be {shape_text(shape)}, not {shape_text(operator.output.shape)}")
+
+
+def _broadcast(operator: HostOperator, *inputs: Array) -> tuple[Array, ...]:
+    _expect(operator, *np.broadcast_shapes(*(x.shape for x in inputs)))
+    return inputs
+
+
+def _biased(operator: HostOperator, x: Array, bias: tuple[Array, ...]) -> Array:
+    return sum(_broadcast(operator, x, *bias)[1:], x)
+
 
 def _float(operator: HostOperator, op: ops.Op, *inputs: Array, **parameters: Array) -> Array:
+    if isinstance(op, ops.Elementwise | ops.MatMul | ops.Conv | ops.Pool | ops.Resize):
+        _expect(operator, *op.output_shape(*(x.shape for x in inputs)))
     return forward(Node(Layer(operator.name, operator.kind), op, (), operator.output.name), inputs, parameters)
 
 
@@ -43,6 +64,8 @@ def _constant(operator: HostOperator) -> Array:
 
 def _fix(operator: HostOperator, x: Array) -> Array:
     a = operator.attributes
+    if a["bit_width"] not in range(1, 65):
+        raise ValueError(f"its bit_width is {a['bit_width']}")
     least = -(1 << a["bit_width"] - 1) if a.get("if_signed", True) else 0
     steps = rounded(x, a["fix_point"], least, least + (1 << a["bit_width"]) - 1, a.get("round_mode", HALF_UP))
     return np.asarray(steps * 2.0 ** -a["fix_point"])
@@ -80,6 +103,11 @@ def _window(operator: HostOperator, x: Array) -> tuple[ops.Window, ops.Pair]:
             after[axis] += lacking
         else:
             beyond[axis] = lacking
+    padded = [size + sum(more) for size, *more in zip(sizes, before, after, beyond, strict=True)]
+    DPU_TENSOR.check(len(x) * math.prod(padded) * x.shape[3], "its padded input")
+    if any(taps > 2 * size + _SPARE_TAPS for taps, size in zip(kernel, sizes, strict=True)):
+        raise ValueError(f"its window of {shape_text(kernel)} is far larger than its input")
+    LAYER_PRODUCTS.check(math.prod((*kernel, *operator.output.shape)), "it")
     return ops.Window(kernel, stride, dilation, tuple(before), tuple(after)), (beyond[0], beyond[1])
 
 
@@ -94,17 +122,22 @@ def _convolution(operator: HostOperator, x: Array, weights: Array, *bias: Array)
     if operator.kind.startswith("depthwise"):
         weights = weights.transpose(3, 0, 1, 2).reshape(channels, *weights.shape[1:3], 1)
     op = ops.Conv(channels, _window(operator, x)[0], x.shape[3] // weights.shape[3])
-    return sum(bias, _on_image(operator, op, x, weight=weights.transpose(0, 3, 1, 2)))
+    LAYER_PRODUCTS.check(math.prod(operator.output.shape) * weights[0].size, "it")
+    return _biased(operator, _on_image(operator, op, x, weight=weights.transpose(0, 3, 1, 2)), bias)
 
 
 def _matmul(operator: HostOperator, left: Array, right: Array, *bias: Array) -> Array:
     a = operator.attributes
     left, right = (x.swapaxes(-1, -2) if a.get(f"transpose_{side}") else x for side, x in (("a", left), ("b", right)))
-    return sum(bias, _float(operator, ops.MatMul(), left, right))
+    LAYER_PRODUCTS.check(math.prod(operator.output.shape) * left.shape[-1], "it")
+    return _biased(operator, _float(operator, ops.MatMul(), left, right), bias)
 
 
 def _inner_product(operator: HostOperator, x: Array, weights: Array, *bias: Array) -> Array:
-    return sum(bias, _float(operator, ops.Dense(len(weights), operator.attributes["axis"]), x, weight=weights))
+    axis = operator.attributes["axis"]
+    _expect(operator, *x.shape[:axis], len(weights))
+    LAYER_PRODUCTS.check(x.size * len(weights), "it")
+    return _biased(operator, _float(operator, ops.Dense(len(weights), axis), x, weight=weights), bias)
 
 
 def _resize(operator: HostOperator, x: Array, *_size: Array) -> Array:
@@ -128,6 +161,9 @@ def _slice(operator: HostOperator, x: Array) -> Array:
 def _pad(operator: HostOperator, x: Array) -> Array:
     a = operator.attributes
     amounts, mode = np.reshape(a["paddings"], (-1, 2)), a.get("mode", "CONSTANT").lower()
+    _expect(operator, *(size + sum(pair) for size, pair in zip(x.shape, amounts.tolist(), strict=True)))
+    if mode not in ("constant", "edge", "reflect", "symmetric"):
+        raise ValueError(f"its mode is {mode}")
     if mode != "constant":
         return np.asarray(np.pad(x, amounts, mode))
     return np.pad(x, amounts, constant_values=np.resize(a.get("constant_values") or 0, amounts.shape))
@@ -141,6 +177,8 @@ def _l2_normalize(operator: HostOperator, x: Array) -> Array:
 def _prior_boxes(operator: HostOperator, features: Array, image: Array) -> Array:
     """SSD's default boxes as (left, top, right, bottom) in fractions of the image, and then their variances."""
     a = operator.attributes
+    if max(len(a.get("aspect_ratio", ())), len(a["min_sizes"])) > _MOST_BOX_SHAPES:
+        raise ValueError(f"it has over {_MOST_BOX_SHAPES} sizes or aspect ratios")
     ratios: list[float] = []
     for given in a.get("aspect_ratio", ()):
         if not any(math.isclose(given, ratio, abs_tol=1e-6) for ratio in (1, *ratios)):
@@ -149,6 +187,7 @@ def _prior_boxes(operator: HostOperator, features: Array, image: Array) -> Array
     for index, least in enumerate(a["min_sizes"]):
         sizes += [(side, side) for side in (least, *(math.sqrt(least * m) for m in a.get("max_sizes", ())[index:][:1]))]
         sizes += [(least * math.sqrt(ratio), least / math.sqrt(ratio)) for ratio in ratios]
+    _expect(operator, 2, *features.shape[1:3], len(sizes), 4)
     cells, extent = np.array(features.shape[2:0:-1]), np.array(image.shape[2:0:-1])
     step = np.array(a["step"][::-1]) if any(a.get("step", ())) else extent / cells
     centres = (np.stack(np.meshgrid(*map(np.arange, cells)), axis=-1)[:, :, None] + a.get("offset", 0.5)) * step
@@ -186,7 +225,7 @@ FUNCTIONS: dict[str, Function] = {
     "leaky-relu": _by_executor(lambda a: ops.Relu(a["alpha"])),
     "matmul": _matmul,
     "pad": _pad,
-    "prelu": lambda _, x, slopes: np.where(x < 0, x * slopes, x),
+    "prelu": lambda operator, x, slopes: np.where(x < 0, np.multiply(*_broadcast(operator, x, slopes)), x),
     "priorbox": _prior_boxes,
     "relu": _always(ops.Relu()),
     "relu6": _always(ops.Clip(0, 6)),

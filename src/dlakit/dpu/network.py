@@ -9,7 +9,10 @@ import numpy as np
 
 from dlakit.base.arrays import Array, Shape, shape_text
 from dlakit.base.errors import FileError
+from dlakit.base.limits import DEVICE_MEMORY, DPU_CODE, DPU_TENSOR
 from dlakit.dpu.architecture import Architecture
+
+_MOST_AXES = 32
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Value:
     """A stored value stands for that many times 2 ** -fix_point."""
 
     def __post_init__(self) -> None:
+        if len(self.shape) > _MOST_AXES:
+            raise FileError(
+                f"the tensor {self.name!r} is damaged: it has {len(self.shape)} axes. Compile the model again."
+            )
+        DPU_TENSOR.check(math.prod(self.shape), f"the tensor {self.name!r}")
         if self.fix_point not in range(-64, 65) or 0 in self.shape:
             raise FileError(
                 f"the tensor {self.name!r} is damaged: it is {shape_text(self.shape)} with the fix point "
@@ -91,6 +99,9 @@ class HostOperator:
     output: Value
     attributes: Mapping[str, Any]
 
+    def __post_init__(self) -> None:
+        DEVICE_MEMORY.check(sum(value.size for value in self.inputs), f"the input of {self}")
+
     def __str__(self) -> str:
         return f"{self.name} ({self.kind})"
 
@@ -106,6 +117,13 @@ class Network:
     """In an order that can run. They pass tensors to one another by name."""
     means: tuple[int, ...] = ()
     """Those of a Caffe model's channels, where an ELF notes them. The DPU does not subtract them."""
+
+    def __post_init__(self) -> None:
+        subgraphs = [step for step in self.steps if isinstance(step, Subgraph)]
+        DPU_CODE.check(sum(len(piece) for subgraph in subgraphs for piece in subgraph.code), "its code")
+        made = [step.output for step in self.steps if isinstance(step, HostOperator)]
+        regions = sum(size for subgraph in subgraphs for size in subgraph.sizes.values())
+        DEVICE_MEMORY.check(regions + sum(value.size for value in (*self.inputs, *made, *self.outputs)), "its memory")
 
 
 def dense_strides(shape: Shape) -> Shape:

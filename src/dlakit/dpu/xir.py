@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from dlakit.base.arrays import Shape
 from dlakit.base.errors import FileError
+from dlakit.base.limits import DPU_PARTS
 
 _Field = descriptor_pb2.FieldDescriptorProto
 
@@ -85,6 +86,7 @@ def parse(data: bytes) -> tuple[dict[str, Operator], Part]:
         raise FileError(
             f"the xmodel is truncated or damaged: its {len(data)} bytes do not hold a whole graph. Copy it again."
         )
+    DPU_PARTS.check(len(graph.operators), "it")
     return {message.name: _operator(message) for message in graph.operators}, _part(graph.root)
 
 

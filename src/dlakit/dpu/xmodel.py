@@ -74,7 +74,7 @@ def _code(part: Part) -> tuple[bytes, ...]:
         return (code,)
     children = {child.name: child for child in part.children}
     order = part.attributes.get("children_topological_sort", children)
-    return tuple(piece for name in order if name in children for piece in _code(children[name]))
+    return tuple(piece for name in dict.fromkeys(order) if name in children for piece in _code(children[name]))
 
 
 def _value(operator: Operator) -> Value:

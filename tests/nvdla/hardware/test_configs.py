@@ -9,11 +9,7 @@ from dlakit.base.errors import FileError, OptionError
 from dlakit.nvdla.hardware.configs import CONFIGS, Config, resolve_target
 from support.demo import PROTOTXT, TABLE, WEIGHTS
 
-SETTINGS = """FEATURE_DATA_TYPE_INT8 MAC_ATOMIC_C_SIZE_32 MAC_ATOMIC_K_SIZE_8 MEMORY_ATOMIC_SIZE_8 CBUF_BANK_NUMBER_32
-CBUF_BANK_WIDTH_32 CBUF_BANK_DEPTH_128 MEM_ADDRESS_WIDTH_32 PRIMARY_MEMIF_WIDTH_64 SDP_BS_ENABLE SDP_BN_ENABLE
-SDP_EW_DISABLE SDP_LUT_DISABLE SDP_EW_THROUGHPUT_x PDP_ENABLE CDP_ENABLE SECONDARY_MEMIF_DISABLE BDMA_DISABLE
-RUBIK_DISABLE RUBIK_CONTRACT_DISABLE BATCH_DISABLE MAX_BATCH_SIZE_x"""
-SPEC = "".join(f"#define {setting}\n" for setting in SETTINGS.split()) + '#include "projects.spec"\n'
+from support.traces import SPEC, V1_SPEC
 
 
 def read(tmp_path, text):
@@ -48,10 +44,7 @@ def test_a_programs_target_stands_for_its_spec_once_that_is_gone(tmp_path, name)
 
 
 def test_a_spec_of_the_first_release_has_its_map_and_its_wide_entries(tmp_path):
-    text = SPEC.replace("#define FEATURE_DATA_TYPE_INT8", "").replace("#define MEM_ADDRESS_WIDTH_32", "")
-    for old, new in ("C_SIZE_32", "C_SIZE_64"), ("SIZE_8", "SIZE_32"), ("WIDTH_32", "WIDTH_64"), ("ER_32", "ER_16"):
-        text = text.replace(old, new)
-    config = read(tmp_path, text)
+    config = read(tmp_path, V1_SPEC)
     assert (config.v1, config.entry_bytes, config.bank_entries) == (True, 128, 64)
 
 

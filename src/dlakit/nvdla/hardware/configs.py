@@ -9,6 +9,10 @@ from typing import Any
 
 from dlakit.base.errors import FileError, check_choice
 from dlakit.base.files import PathLike, read_text
+from dlakit.base.limits import SPEC_SIZE
+
+_THROUGHPUTS = (1, 2, 4, 8, 16, 32, 64)
+_MOST_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -161,18 +165,22 @@ def resolve_target(target: Config | PathLike) -> Config:
 
 def _read_spec(path: Path) -> Config:
     """A spec is C preprocessor text whose settings are macro names: `SDP_EW_ENABLE`, `MAC_ATOMIC_C_SIZE_32`."""
-    text = re.sub(r"/\*.*?\*/|//[^\n]*", "", read_text(path), flags=re.DOTALL)
-    if re.search(r"^\s*#\s*(if|undef)", text, flags=re.MULTILINE):
+    text = re.sub(r"/\*.*?(?:\*/|\Z)|//[^\n]*", "", read_text(path, SPEC_SIZE), flags=re.DOTALL)
+    lines = [line.strip() for line in text.upper().split("\n")]
+    if any(re.match(r"#\s*(IF|UNDEF)", line) for line in lines):
         raise FileError(f"{path} uses #if or #undef, which dlakit does not evaluate. Keep only the #define lines.")
     settings: dict[str, str] = {}
-    for key, value in re.findall(r"^\s*#\s*DEFINE\s+(\w+)_([^\W_]+)\b", text.upper(), flags=re.MULTILINE):
+    for match in filter(None, (re.match(r"#\s*DEFINE\s+(\w+)_([^\W_]+)\b", line) for line in lines)):
+        key, value = match.groups()
         if settings.setdefault(key, value) != value:
             raise FileError(f"{path} defines both {key}_{settings[key]} and {key}_{value}. Remove one of them.")
 
     def number(key: str, default: int | None = None) -> int:
         value = settings.get(key, "X")
-        if value.isdecimal():
+        if re.fullmatch(r"[0-9]{1,9}", value):
             return int(value)
+        if value != "X":
+            raise FileError(f"{path} sets {key} to {value[:20]}. Give a small whole number, as in '#define {key}_32'.")
         if default is None:
             raise FileError(f"{path} does not set {key}. Add a line of the form '#define {key}_32'.")
         return default
@@ -181,6 +189,10 @@ def _read_spec(path: Path) -> Config:
         if settings.get(key) not in ("ENABLE", "DISABLE"):
             raise FileError(f"{path} does not set {key}. Add '#define {key}_ENABLE' or '#define {key}_DISABLE'.")
         return settings[key] == "ENABLE"
+
+    def throughput(unit: str) -> int:
+        rate = number(f"{unit}_THROUGHPUT", 1)
+        return rate if enabled(unit) else rate or 1
 
     atomic_c, width = number("MAC_ATOMIC_C_SIZE"), number("CBUF_BANK_WIDTH")
     # Only the later design has a choice of data type. The first one's entries hold 16-bit channels.
@@ -197,10 +209,10 @@ def _read_spec(path: Path) -> Config:
         bank_entries=number("CBUF_BANK_DEPTH") // (1 + v1),
         address_bits=number("MEM_ADDRESS_WIDTH", 64 if v1 else None),
         bus_bits=number("PRIMARY_MEMIF_WIDTH"),
-        sdp_throughput=max(number("SDP_BS_THROUGHPUT", 1), number("SDP_BN_THROUGHPUT", 1)),
-        ew_throughput=number("SDP_EW_THROUGHPUT", 1) if enabled("SDP_EW") else 0,
-        pdp_throughput=number("PDP_THROUGHPUT", 1),
-        cdp_throughput=number("CDP_THROUGHPUT", 1),
+        sdp_throughput=max(throughput("SDP_BS"), throughput("SDP_BN")),
+        ew_throughput=throughput("SDP_EW") if enabled("SDP_EW") else 0,
+        pdp_throughput=throughput("PDP"),
+        cdp_throughput=throughput("CDP"),
         has_bs=enabled("SDP_BS"),
         has_bn=enabled("SDP_BN"),
         has_ew=enabled("SDP_EW"),
@@ -227,10 +239,17 @@ def _checked(config: Config, source: str) -> Config:
         ("CBUF_BANK_NUMBER", config.banks, (2, 4, 8, 16) if config.v1 else (2, 4, 8, 16, 32)),
         ("CBUF_BANK_DEPTH", config.bank_entries * wide, (32, 64, 128, 256, 512)),
         ("MEM_ADDRESS_WIDTH", config.address_bits, (32, 64)),
+        ("PRIMARY_MEMIF_WIDTH", config.bus_bits, (32, 64, 128, 256, 512)),
+        ("SDP_BS_THROUGHPUT or SDP_BN_THROUGHPUT", config.sdp_throughput, _THROUGHPUTS),
+        ("SDP_EW_THROUGHPUT", config.ew_throughput, _THROUGHPUTS if config.has_ew else (0,)),
+        ("PDP_THROUGHPUT", config.pdp_throughput, _THROUGHPUTS),
+        ("CDP_THROUGHPUT", config.cdp_throughput, _THROUGHPUTS),
     ):
         if value not in valid:
             raise FileError(
                 f"{source} sets {setting} to {value}; with its other settings it must be "
                 f"{' or '.join(map(str, valid))}."
             )
+    if not 1 <= config.max_batch <= _MOST_BATCH:
+        raise FileError(f"{source} sets MAX_BATCH_SIZE to {config.max_batch}; it must be 1 to {_MOST_BATCH}.")
     return config

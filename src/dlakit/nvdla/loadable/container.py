@@ -8,6 +8,7 @@ from functools import cache
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from dlakit.base.errors import FileError, UnsupportedError
+from dlakit.base.limits import LOADABLE_LIST
 from dlakit.nvdla.loadable.descriptors import I16, I32, U8, U16, U32
 
 IDENTIFIER = b"NVDA"
@@ -218,6 +219,7 @@ class _Reader:
         item = get_args(kind)[0]
         if code := _code(item):
             return struct.unpack(f"<{count}{code[1:]}", self.span(at + 4, count * struct.calcsize(code)))
+        LOADABLE_LIST.check(count, "a list in it")
         return tuple(self.follow(item, at + 4 + 4 * index) for index in range(count))
 
 

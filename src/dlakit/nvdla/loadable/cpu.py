@@ -14,6 +14,8 @@ _KINDS: tuple[Literal["power", "softmax"], ...] = ("power", "softmax")
 _OPERATION = struct.Struct("<B3x2f3f")
 _SOFTMAX = struct.Struct("<B3x2fB11x")
 _BUFFER = struct.Struct("<hII4H2I230x")
+BUFFERS_BYTES = 2 * _BUFFER.size
+"""Of one operation."""
 _FORMATS = {0: ("int8", 32), 1: ("int8", 8), 3: ("float16", 32)}
 
 # The older layout has no scales, no offset and only one format.

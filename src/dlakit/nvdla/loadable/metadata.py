@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dlakit.base.errors import UnsupportedError
+from dlakit.base.limits import LOADABLE_METADATA
 from dlakit.data import preprocessing as stored_preprocessing
 from dlakit.data.preprocessing import Preprocessing
 from dlakit.nvdla.hardware.configs import Config
@@ -17,6 +18,7 @@ BLOB_NAME = "dlakit-metadata"
 FORMAT_VERSION = 1
 
 _DTYPES = ("int8", "uint8", "int16", "float16", "float32")
+_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-149, 2.0**127
 
 
 @dataclass(frozen=True)
@@ -75,18 +77,20 @@ def write_metadata(metadata: Metadata) -> bytes:
     return json.dumps(stored, default=plain, separators=(",", ":"), allow_nan=False).encode()
 
 
-def read_metadata(data: memoryview, name: str) -> Metadata:
+def read_metadata(data: memoryview) -> Metadata:
+    LOADABLE_METADATA.check(len(data), "its metadata")
     try:
         stored = json.loads(bytes(data))
         if stored["format_version"] > FORMAT_VERSION:
             raise UnsupportedError(
-                f"{name} was written by a newer dlakit, in format version {stored['format_version']}; this one reads "
+                f"it was written by a newer dlakit, in format version {stored['format_version']}; this one reads "
                 f"up to version {FORMAT_VERSION}. Upgrade dlakit, or compile the model again."
             )
+        preprocessing = stored["preprocessing"]
         return Metadata(
             config=Config.from_json(stored["target"]),
             precision=str(stored["precision"]),
-            preprocessing=stored["preprocessing"] and stored_preprocessing.from_json(stored["preprocessing"]),
+            preprocessing=None if preprocessing is None else stored_preprocessing.from_json(preprocessing),
             inputs=_tensors(stored["inputs"]),
             outputs=_tensors(stored["outputs"]),
             stage_layers=tuple(tuple(map(str, names)) for names in stored["stage_layers"]),
@@ -96,7 +100,7 @@ def read_metadata(data: memoryview, name: str) -> Metadata:
             ),
             probes=tuple(Probe(_tensor(probe["tensor"]), int(probe["after"])) for probe in stored["probes"]),
         )
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise DamagedError(f"dlakit's description of it cannot be read ({type(error).__name__}: {error})") from error
 
 
@@ -108,6 +112,12 @@ def _tensor(stored: Mapping[str, Any]) -> StoredTensor:
     if stored["dtype"] not in _DTYPES:
         raise ValueError(f"the data type {stored['dtype']!r}")
     scale = stored["scale"]
+    if not all(_SMALLEST_SCALE <= each <= _LARGEST_SCALE for each in (scale if isinstance(scale, list) else [scale])):
+        raise ValueError(f"a scale of {stored['name']!r} is not a positive float32")
+    if abs(stored["zero_point"]) >= 2**31:
+        raise ValueError(f"the zero point of {stored['name']!r} has over 32 bits")
+    if any(kind not in ("reshape", "transpose") for kind, _ in stored["steps"]):
+        raise ValueError(f"an unknown step in the layout of {stored['name']!r}")
     return StoredTensor(
         name=str(stored["name"]),
         dtype=stored["dtype"],

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from dlakit.base.errors import FileError, UnsupportedError
+from dlakit.base.errors import Error, FileError, UnsupportedError
+from dlakit.base.limits import LOADABLE_LIST, LOADABLE_OPERATIONS
 from dlakit.nvdla.loadable import cpu
 from dlakit.nvdla.loadable.codec import OPERATION_BYTES, SURFACE_BYTES, References, codec
 from dlakit.nvdla.loadable.container import (
@@ -122,11 +123,13 @@ def read_loadable(data: bytes | memoryview, name: str) -> Loadable:
         )
     view = memoryview(data).toreadonly()
     try:
-        return _Reader(read_container(view), name).read(view)
+        return _Reader(read_container(view), len(view)).read(name, view)
     except DamagedError as error:
         raise damaged(name, error) from None
     except struct.error:
         raise damaged(name, "a list of descriptors is shorter than its count") from None
+    except Error as error:
+        raise type(error)(f"{name}: {error}") from None
 
 
 def cubes(operation: Operation) -> Iterator[tuple[str, Cube]]:
@@ -164,29 +167,40 @@ def _item(items: Sequence[T], index: int, what: str) -> T:
 
 
 class _Reader:
-    def __init__(self, container: Container, name: str) -> None:
-        self.container, self.name = container, name
+    def __init__(self, container: Container, size: int) -> None:
+        self.container, self.unread, self.operation_count = container, size, 0
         self.blobs = {blob.name: blob for blob in container.blobs}
         self.regions = tuple(self.allocation(entry) for entry in container.memories)
-        self.metadata = read_metadata(self.blob(BLOB_NAME), name) if BLOB_NAME in self.blobs else None
+        self.metadata = read_metadata(self.blob(BLOB_NAME)) if BLOB_NAME in self.blobs else None
         self.host_operands = iter(self.metadata.host_tasks if self.metadata else ())
         self.old_layout = False
 
-    def read(self, data: memoryview) -> Loadable:
+    def read(self, name: str, data: memoryview) -> Loadable:
         container = self.container
         if container.version[:2] != Container.version[:2]:
             version = ".".join(map(str, container.version))
-            raise UnsupportedError(f"{self.name} is a loadable of version {version}; dlakit reads NVIDIA's 0.7.")
+            raise UnsupportedError(f"it is a loadable of version {version}; dlakit reads NVIDIA's 0.7.")
         for address in container.addresses:
             _item(self.regions, address.memory, "region")
+        LOADABLE_LIST.check(sum(len(submit.tasks) for submit in container.submits), "its list of tasks to run")
         entries = [_item(container.tasks, task, "task") for submit in container.submits for task in submit.tasks]
         inputs, outputs = self.bindings(Flags.INPUT), self.bindings(Flags.OUTPUT)
         if not entries or not outputs:
             raise DamagedError("it has no task" if outputs else "it has no output")
         tasks = tuple(self.task(entry) for entry in entries)
+        if next(self.host_operands, None):
+            raise DamagedError("dlakit's description of it has more host tasks than it has")
         return Loadable(
-            self.name, data, self.regions, container.addresses, tasks, inputs, outputs, self.metadata, self.old_layout
+            name, data, self.regions, container.addresses, tasks, inputs, outputs, self.metadata, self.old_layout
         )
+
+    def take(self, size: int, operations: int = 0) -> None:
+        """Tasks that shared their descriptors could make a small file take for ever."""
+        self.unread -= size
+        self.operation_count += operations
+        LOADABLE_OPERATIONS.check(self.operation_count, "it")
+        if self.unread < 0:
+            raise DamagedError("its tasks have more descriptors than the file has room for")
 
     def blob(self, name: str) -> memoryview:
         if name not in self.blobs:
@@ -204,6 +218,8 @@ class _Reader:
                 if offset + len(data) > entry.size:
                     raise DamagedError(f"the blob {name!r} ends beyond its region of {entry.size:,} bytes")
                 contents.append((offset, data))
+        if sum(len(data) for _, data in contents) > entry.size:
+            raise DamagedError(f"the blobs of region {entry.id} overlap")
         return Allocation(entry.size, tuple(contents))
 
     def bindings(self, flag: Flags) -> tuple[Binding, ...]:
@@ -217,6 +233,7 @@ class _Reader:
         return tuple(Binding(region, _item(self.container.tensors, tensor, "tensor")) for _, region, tensor in bound)
 
     def task(self, entry: TaskEntry) -> Task:
+        self.take(2 * len(entry.addresses))
         for address in entry.addresses:
             _item(self.container.addresses, address, "address")
         if entry.interface == Interface.ACCELERATOR:
@@ -224,13 +241,12 @@ class _Reader:
         if entry.interface == Interface.CPU:
             records_at, buffers_at, count = cpu.HEAD.unpack_from(self.contents(entry, 0))
             records, buffers = self.contents(entry, records_at), self.contents(entry, buffers_at)
-            try:
-                return CpuTask(
-                    cpu.unpack_operations(records, buffers, count, lambda at: _item(entry.addresses, at, "address"))
-                )
-            except UnsupportedError as error:
-                raise UnsupportedError(f"{self.name} cannot run: {error}") from None
+            self.take(count * cpu.BUFFERS_BYTES, count)
+            return CpuTask(
+                cpu.unpack_operations(records, buffers, count, lambda at: _item(entry.addresses, at, "address"))
+            )
         if entry.interface == Interface.HOST and (operands := next(self.host_operands, None)):
+            self.take(len(self.blob(operands.blob)), 1)
             return OnnxTask(self.blob(operands.blob), operands)
         raise DamagedError(f"task {entry.id} is for the unknown interface {entry.interface}")
 
@@ -249,9 +265,10 @@ class _Reader:
             return AcceleratorTask((), (), (-1,) * len(network.heads))
         if network.dynamic_regions or network.regions_of_interest != 1:
             raise UnsupportedError(
-                f"{self.name} runs on {network.regions_of_interest} regions of interest, which neither dlakit nor "
+                f"it runs on {network.regions_of_interest} regions of interest, which neither dlakit nor "
                 "NVIDIA's open runtime supports. Compile it for whole pictures."
             )
+        self.take(network.operations * SURFACE_BYTES + network.luts * codec(Lut).size, network.operations)
         graph = self.records(Dependencies, entry, network.dependencies_at, network.operations)
         luts = self.records(Lut, entry, network.luts_at, network.luts) if network.luts else ()
         for index in (*network.heads, *(link.index for node in graph for link in node.links)):

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from dlakit.base.arrays import round_up
 from dlakit.base.errors import UnsupportedError
+from dlakit.base.limits import DEVICE_MEMORY
 from dlakit.nvdla.loadable.descriptors import Bdma, Conv, Memory
 from dlakit.nvdla.loadable.reader import AcceleratorTask, CpuTask, Loadable, cubes
 
 PAGE = 4096
-_END = 2**32
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,7 @@ def place_regions(loadable: Loadable, base: int = 16 * PAGE) -> dict[int, Placed
         size = allocation.size if loadable.metadata else round_up(allocation.size, PAGE)
         placed[region] = Placed(address, size, tuple(sorted(spaces[region])), region not in written)
         address += round_up(size, PAGE) + PAGE
-    if address > _END:
-        raise UnsupportedError(
-            f"{loadable.name} needs {address - base:,} bytes of memory, and NVIDIA's driver can address 4 GiB. "
-            "If the file is not damaged, compile the model for a smaller input."
-        )
+    DEVICE_MEMORY.check(address, f"the memory map of {loadable.name}", UnsupportedError)
     return placed
 
 

@@ -9,18 +9,23 @@ import zlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 
 from dlakit.base.errors import FileError, check_choice
 from dlakit.base.files import read_bytes, read_text
+from dlakit.base.limits import TRACE_COMMANDS, TRACE_WAITS
+from dlakit.base.notices import notice
 from dlakit.nvdla.hardware.registers import Register
 from dlakit.nvdla.traces.bench import Bench, Outcome
-from dlakit.nvdla.traces.data_files import parse_number, read_records
+from dlakit.nvdla.traces.data_files import data_path, parse_number, read_records
 
-_COMMAND = re.compile(r"(\w+)\s*\(((?:\"[^\"]*\"|[^\"()])*)\)\s*;?\s*")
+_COMMAND = re.compile(r"(\w+)\s*\(((?:\"[^\"]*\"|[^\"()])*+)\)\s*;?\s*")
 _COMMENT = re.compile(r"(\"[^\"]*\")|(?://|#).*")
-_ARGUMENT = re.compile(r"\s*(\"[^\"]*\"|[^,]*?)\s*,")
+_ARGUMENT = re.compile(r"\s*+(\"[^\"]*\"\s*+|[^,]*),")
 
 # The arguments of each command. Those in brackets may be left out.
 _FORMS = {
@@ -41,7 +46,7 @@ _FORMS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class _Command:
     line: int
     name: str
@@ -51,7 +56,7 @@ class _Command:
     def queue(self) -> str:
         """Empty for checks and memory commands, which wait for their event alone."""
         if self.name == "intr_notify":
-            return f"interrupt of line {self.line}"
+            return f"interrupt {self.arguments[:-1]}".upper()
         if self.name.startswith(("check_", "mem_")):
             return ""
         return self.arguments[0].upper().removeprefix("NVDLA_").partition(".")[0] or self.name
@@ -73,25 +78,44 @@ def play_cfg(bench: Bench) -> Outcome:
     if stuck := player.first_stuck():
         with bench.at_line(stuck.line):
             raise bench.endless_wait(f"{stuck.name}({', '.join(stuck.arguments)})")
-    return bench.outcome()
+    return bench.outcome(_loose_end(bench, commands))
+
+
+def _loose_end(bench: Bench, commands: list[_Command]) -> str:
+    checks = [command for command in commands if "check" in command.name]
+    if not checks:
+        return "it holds no check"
+    interrupts = [command for command in commands if command.name == "intr_notify"]
+    if not interrupts:
+        return ""
+    last, event = interrupts[-1], interrupts[-1].arguments[-1]
+    if last.line > checks[-1].line and not any(event in each.arguments for each in commands if each is not last):
+        return f"nothing takes up the event {event} of line {last.line}"
+    awaited = {step.waits_for for step in bench.chip.steps}
+    if bench.chip.layers and len(bench.chip.layers) - 1 not in awaited:
+        return "it never waits for the interrupt of its last layer"
+    return ""
 
 
 def _parse(bench: Bench) -> list[_Command]:
     commands = []
     for number, line in enumerate(read_text(bench.path).split("\n"), 1):
         text = _COMMENT.sub(r"\1", line).strip()
-        while text:
+        at = 0
+        while at < len(text):
             with bench.at_line(number):
-                match = _COMMAND.match(text)
+                match = _COMMAND.match(text, at)
                 if not match:
-                    raise ValueError(f"{text[:60]!r} is not a command such as reg_write(NVDLA_SDP.S_POINTER_0, 0x0);")
-                name, arguments = match[1].lower(), tuple(_ARGUMENT.findall(match[2] + ","))
+                    example = "reg_write(NVDLA_SDP.S_POINTER_0, 0x0);"
+                    raise FileError(f"{text[at : at + 60]!r} is not a command such as {example}")
+                name, arguments = match[1].lower(), tuple(map(str.strip, _ARGUMENT.findall(match[2] + ",")))
                 check_choice("trace command", name, _FORMS)
                 most = _FORMS[name].count(",") + 1
                 if not most - _FORMS[name].count("[") <= len(arguments) <= most or not all(arguments):
-                    raise ValueError(f"{name} takes ({_FORMS[name]}), not ({match[2]})")
+                    raise FileError(f"{name} takes ({_FORMS[name]}), not ({match[2][:200]}).")
+                TRACE_COMMANDS.check(len(commands) + 1, "so far the trace")
             commands.append(_Command(number, name, arguments))
-            text = text[match.end() :]
+            at = match.end()
     if not commands:
         raise FileError(f"{bench.path} holds no commands. Check that it is the right file.")
     return commands
@@ -117,6 +141,8 @@ class _Player:
             self._queues.setdefault(command.queue, deque()).append(command)
             while any(map(self._advance, list(self._queues))):
                 pass
+            with self._bench.at_line(command.line):
+                TRACE_WAITS.check(len(self._queues), "the trace")
         elif command.event is None:
             self._attempt(command)
         else:
@@ -138,7 +164,7 @@ class _Player:
         return True
 
     def _attempt(self, command: _Command) -> bool:
-        if command.name in ("check_nothing", "mem_reserve", "mem_release"):
+        if command.name in ("mem_reserve", "mem_release"):
             return True
         self._command = command
         method: Callable[..., bool | None] = getattr(self, command.name)
@@ -157,7 +183,7 @@ class _Player:
         else:
             size = parse_number(extent)
         if size:
-            target = self._bench.memory.view(parse_number(address), size, _space(memory), writing=True)
+            target = self._bench.memory.view(parse_number(address), size, _space(memory), True, "mem_init")
             if pattern.upper() == "RANDOM":
                 target[:] = np.random.default_rng(0).integers(0, 256, size, np.uint8)
             elif pattern.upper() == "ALL_ONE":
@@ -168,11 +194,14 @@ class _Player:
             self.mem_load(memory, address, extent)
 
     def mem_load(self, memory: str, address: str, file: str, event: str = "") -> None:
-        for offset, data in self._records(file):
+        records = self._records(file)
+        if not records:
+            self._bench.note_empty(self._path(file))
+        for offset, data in records:
             self._bench.memory.write(parse_number(address) + offset, data, _space(memory))
 
     def reg_write(self, register: str, value: str) -> None:
-        self._chip.write_register(self._register(register).offset, parse_number(value))
+        self._bench.write_register(self._command.line, self._register(register).offset, parse_number(value))
 
     def reg_read(self, register: str, event: str = "") -> None:
         self._chip.read_register(self._register(register).offset)
@@ -203,14 +232,18 @@ class _Player:
             self._set(arguments[-1])
         return bool(raised)
 
+    def check_nothing(self, event: str) -> None:
+        self._bench.observe()
+
     def check_crc(self, event: str, memory: str, address: str, size: str, crc: str) -> None:
         start, space = parse_number(address), _space(memory)
-        found = zlib.crc32(self._bench.memory.read(start, parse_number(size) // 4 * 4, space))
+        length = parse_number(size) // 4 * 4
+        found = zlib.crc32(self._bench.memory.view(start, length, space, user="check_crc").data) if length else 0
         if found == parse_number(crc):
             self._judge("")
             return
         failure = f"the CRC of {size} bytes at {space} address {start:#x} is {found:#010x}, expected {crc}"
-        if expected := self._expected_bytes():
+        if expected := self._expected_bytes.get(self._command):
             failure += "; " + (self._bench.difference(start, expected, space) or "the bytes match expected.bin")
         self._judge(failure)
 
@@ -220,21 +253,32 @@ class _Player:
         if not records:
             raise FileError(f"{file} holds no bytes to compare with.")
         differences = (self._bench.difference(start + offset, data, _space(memory)) for offset, data in records)
-        self._judge(next(filter(None, differences), ""))
+        self._judge(next((f"{difference}, as in {file}" for difference in differences if difference), ""))
 
-    def _expected_bytes(self) -> bytes:
-        """This check's part of `expected.bin`, which holds the ranges of all `check_crc` commands in file order."""
+    @cached_property
+    def _expected_bytes(self) -> dict[_Command, bytes]:
+        """Each check's part of `expected.bin`, which holds the ranges of all `check_crc` commands in file order."""
         path = self._bench.path.with_name("expected.bin")
-        joined = read_bytes(path) if path.exists() else b""
-        sizes = [parse_number(check.arguments[3]) for check in self._crc_checks]
-        index = self._crc_checks.index(self._command)
-        return joined[sum(sizes[:index]) :][: sizes[index]] if len(joined) == sum(sizes) else b""
+        try:
+            joined = read_bytes(path)
+            sizes = [parse_number(check.arguments[3]) for check in self._crc_checks]
+            if len(joined) != sum(sizes):
+                raise FileError(f"{path} has {len(joined):,} bytes, and the trace checks {sum(sizes):,}.")
+        except FileError as error:
+            if path.exists():
+                notice(f"expected.bin cannot show where the bytes differ: {error}")
+            return {}
+        parts = zip(self._crc_checks, accumulate(sizes), sizes, strict=True)
+        return {check: joined[end - size : end] for check, end, size in parts}
 
     def _judge(self, failure: str) -> None:
         self._bench.judge(self._command.line, failure)
 
     def _records(self, file: str) -> list[tuple[int, bytes]]:
-        return read_records(self._bench.path.parent / file.strip('"'))
+        return read_records(self._path(file))
+
+    def _path(self, file: str) -> Path:
+        return data_path(self._bench.path, file.strip('"'))
 
     def _register(self, name: str) -> Register:
         unit, _, register = name.upper().removeprefix("NVDLA_").partition(".")

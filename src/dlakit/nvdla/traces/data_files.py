@@ -1,66 +1,86 @@
 """The text files that hold a trace's memory contents."""
 
 import re
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
 
 from dlakit.base.errors import FileError
 from dlakit.base.files import read_text
+from dlakit.base.limits import TRACE_DATA
 
 Segment = tuple[int, bytes]  # an offset and the bytes there
 
 _RECORD = re.compile(r"\{\s*offset\s*:\s*(\w+)\s*,\s*size\s*:\s*(\w+)\s*,\s*payload\s*:([^{}]*)\}\s*,?", re.IGNORECASE)
-_LARGEST_RECORD = 1 << 30
+_NUMBER = re.compile(r"0[xX]0*[0-9a-fA-F]{1,16}|[0-9]{1,20}")
+_BYTES = {form.format(value): value for value in range(256) for form in ("0x{:02x}", "0x{:x}")}
 
 
 def parse_number(text: str) -> int:
-    """A hexadecimal (0x) or decimal number that is not negative. Raises ValueError."""
-    if not re.fullmatch(r"0[xX][0-9a-fA-F]+|[0-9]+", text):
-        raise ValueError(f"{text!r} is not a number")
+    """A hexadecimal (0x) or decimal number that is not negative."""
+    if not _NUMBER.fullmatch(text):
+        raise FileError(f"{text[:60]!r} is not a number of up to 64 bits, such as 0x1f or 31.")
     return int(text, 16 if text[:2].lower() == "0x" else 10)
+
+
+def data_path(trace: Path, name: str) -> Path:
+    """A trace from elsewhere must not be able to probe the user's other files."""
+    written = PureWindowsPath(name)  # takes either kind of slash
+    if written.anchor or ".." in written.parts:
+        raise FileError(
+            f"the data file {name} is outside the trace's folder. Put it, or a link to it, beside the trace."
+        )
+    return trace.parent.joinpath(*written.parts)
 
 
 def read_records(path: Path) -> list[Segment]:
     """The `.dat` of a `.cfg`: lines of `{offset:0x4, size:2, payload:0x00 0x10},`. Adjoining records are joined."""
     segments: list[tuple[int, bytearray]] = []
-    end = -1
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        text = line.strip()
-        if text in ("", "{", "}") or text.startswith(("#", "//")):
+    end, total, unclosed = -1, 0, False
+    for number, text in _lines(path, may_be_empty=True):
+        if text in ("{", "}"):
+            unclosed = text == "{"
             continue
         try:
             match = _RECORD.fullmatch(text)
             if not match:
-                raise ValueError("a record looks like {offset:0x0, size:2, payload:0x12 0x34}")
+                raise FileError("a record looks like {offset:0x0, size:2, payload:0x12 0x34}.")
             offset, size, payload = parse_number(match[1]), parse_number(match[2]), _payload(match[3])
-            if not len(payload) <= size <= _LARGEST_RECORD:
-                raise ValueError(f"the size is {size}, and the payload has {len(payload)} bytes")
-        except ValueError as error:
-            raise FileError(f"{path}, line {number}: {error}.") from None
+            if len(payload) > size:
+                raise FileError(f"the size is {size}, and the payload has {len(payload)} bytes.")
+            TRACE_DATA.check(total := total + size, "so far the file")
+        except FileError as error:
+            raise FileError(f"{path}, line {number}: {error}") from None
         if offset != end:
             segments.append((offset, bytearray()))
         segments[-1][1].extend(payload.ljust(size, b"\0"))
         end = offset + size
+    if unclosed:
+        raise FileError(f"{path} is cut short: it opens with a brace, and none closes it. Copy it again.")
     return [(offset, bytes(data)) for offset, data in segments]
 
 
-def read_dump(path: Path) -> bytes:
-    """The `.dat` of an `input.txn`: lines of bytes that start with 0x, among lines of description."""
+def read_dump(path: Path, size: int) -> bytes:
+    """The start of the `.dat` of an `input.txn`: lines of bytes that start with 0x, among lines of description."""
     data = bytearray()
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.lstrip()[:2].lower() == "0x":
+    for number, text in _lines(path, may_be_empty=False):
+        if text[:2].lower() == "0x":
             try:
-                data += _payload(line)
-            except ValueError as error:
-                raise FileError(f"{path}, line {number}: {error}.") from None
-    return bytes(data)
+                data += _payload(text)
+            except FileError as error:
+                raise FileError(f"{path}, line {number}: {error}") from None
+    if len(data) < size:
+        raise FileError(f"{path} holds {len(data)} bytes, and the trace needs {size}. Check that it is whole.")
+    return bytes(data[:size])
+
+
+def _lines(path: Path, may_be_empty: bool) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(read_text(path, TRACE_DATA, may_be_empty=may_be_empty).split("\n"), 1):
+        if text := line.partition("#")[0].partition("//")[0].strip():
+            yield number, text
 
 
 def _payload(text: str) -> bytes:
-    words = text.lower().split()
     try:
-        return bytes([_BYTES[word] for word in words])
+        return bytes([_BYTES[word] for word in text.lower().split()])
     except KeyError as error:
-        raise ValueError(f"{error.args[0]!r} is not a byte such as 0x1f") from None
-
-
-_BYTES = {form.format(value): value for value in range(256) for form in ("0x{:02x}", "0x{:x}")}
+        raise FileError(f"{error.args[0][:60]!r} is not a byte such as 0x1f.") from None

@@ -1,13 +1,26 @@
 """Rules on the memory that any layer reads and writes."""
 
+from collections.abc import Iterator
+from math import prod
+
 import numpy as np
 
-from dlakit.base.arrays import Array
+from dlakit.base.arrays import Array, round_up
+from dlakit.base.errors import UnsupportedError
+from dlakit.base.limits import LAYER_DATA, LAYER_PRODUCTS, InputLimit
 from dlakit.nvdla.simulator.decode import Job
 from dlakit.nvdla.simulator.layers import Cube, Pipeline
 from dlakit.nvdla.simulator.rules.rule import Breaches, Evidence, Rules
 
 RULES = Rules()
+
+
+@RULES.add("", Evidence.LIMIT, "A layer must stay within the limits on size in docs/limits.md.", UnsupportedError)
+def _(job: Job) -> Breaches:
+    for unit, field, limit, amount in _sizes(job):
+        if amount > limit.most:
+            found = f"the layer has {amount:,} {limit.unit}"
+            yield job[unit].breach(field, f"{found}, and the limit for {limit.applies_to} is {limit.most:,}")
 
 
 @RULES.add(
@@ -69,6 +82,24 @@ def _(job: Job) -> Breaches:
                     written.port.address.format("LOW"),
                     f"{read.port.name} reads {read.span} bytes from {read.address:#x}",
                 )
+
+
+def _sizes(job: Job) -> Iterator[tuple[str, str, InputLimit, int]]:
+    """Data that passes on the fly, or is read again and again, is not bounded by the memory."""
+    for cube in job.cubes:
+        yield cube.port.unit, cube.port.address.format("LOW"), LAYER_DATA, cube.size
+    if "SDP" in job.units:
+        channels, height, width = job.sdp.shape
+        pixel = round_up(channels * job.sdp.dtype.itemsize, job.config.atom_bytes)
+        yield "SDP", "WIDTH", LAYER_DATA, height * width * pixel
+    if "CDMA" in job.units:
+        conv = job.convolution
+        _, channels, *kernel = conv.weight_shape
+        axes = zip(conv.output_size, conv.stride, kernel, conv.dilation, strict=True)
+        covered = prod((out - 1) * stride + (taps - 1) * gap + 1 for out, stride, taps, gap in axes)
+        yield "CSC", "DATAOUT_WIDTH", LAYER_DATA, covered * channels * conv.dtype.itemsize
+        products = prod(conv.output_size) * prod(conv.weight_shape) * job["CDMA"].count("BATCHES")
+        yield "CSC", "WEIGHT_KERNEL", LAYER_PRODUCTS, products
 
 
 def _line_starts(cube: Cube) -> Array:
