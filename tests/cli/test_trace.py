@@ -112,7 +112,7 @@ def test_what_depends_on_timing_is_a_notice(txn):
     ("change", "message"),
     [
         ({"golden": DUMP.replace("0x05", "0x55")}, "1 of 32 bytes differ, the first at sram address 0x50000005"),
-        ({"golden": "0x00"}, "out.dat holds 1 bytes, and dump_mem compares 32"),
+        ({"golden": "0x00"}, "out.dat holds 1 bytes, and the trace needs 32"),
         ({"text": TXN.replace("0x3 0x1", "0x3 >= 0x2")}, "line 6: BDMA.CFG_CMD & 0x3 is 0x1, expected >= 0x2"),
         ({"text": TXN.replace("100d 0x1", "100d 0x0")}, "line 9: nothing can end the wait for the interrupt. BDMA has"),
         ({"text": "wait"}, "No layer is enabled"),

@@ -42,7 +42,9 @@ def main():
         parser.error(f"choose from {', '.join(targets)}")
     names, environment = options.targets or targets, None
     if any(targets[name].sanitised for name in names) and not sanitisers.is_loaded():
-        environment = sanitisers.environment(sanitisers.build(options.folder))
+        # GCC's runtime would swallow the coverage that atheris reports.
+        runtime = f"{atheris.path()}/asan_with_fuzzer.so"
+        environment = sanitisers.environment(sanitisers.build(options.folder), runtime)
     if options.replay and environment:
         os.execve(sys.executable, [sys.executable, "-m", "fuzz", *sys.argv[1:]], environment)
     if options.replay:

@@ -64,10 +64,10 @@ def txn_seeds(folder):
 
 
 def spec(data, folder):
-    """A configuration that is accepted must compile and run a network, and get it about right."""
+    """A configuration with the stages that the compiler needs must compile and run a network about right."""
     with saved(data, folder / "mine.spec") as path:
         config = resolve_target(path)
-        if config not in _TRIED:
+        if config.has_bs and config.has_bn and config not in _TRIED:
             with small_machine(zlib.crc32(data)):
                 _try_config(path, folder)
             _TRIED.add(config)

@@ -26,19 +26,23 @@ def build(folder, optimisation="-O1"):
     library = folder.resolve() / f"kernels-{digest[:12]}{optimisation}.so"
     checks = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
     flags = ["-std=gnu11", optimisation, "-g1", "-shared", "-fPIC", "-pthread", *checks]
+    # The sanitisers' own code comes from whichever runtime the child starts with.
+    linking = ["-nodefaultlibs", "-lgcc", "-lm", "-lc", "-o", library]
     if not library.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        subprocess.run(["gcc", *flags, *sorted(SOURCES.glob("*.c")), "-o", library], check=True)
+        subprocess.run(["gcc", *flags, *sorted(SOURCES.glob("*.c")), *linking], check=True)
     return library
 
 
-def environment(library):
-    runtime = subprocess.run(["gcc", "-print-file-name=libasan.so"], capture_output=True, text=True, check=True)
+def environment(library, runtime=None):
+    """`runtime` takes the place of GCC's two."""
+    queries = (["gcc", f"-print-file-name=lib{name}.so"] for name in ("asan", "ubsan"))
+    runtimes = [runtime] if runtime else [subprocess.check_output(query, text=True).strip() for query in queries]
     return os.environ | {
         _LIBRARY: str(library),
-        # Python is not built with the sanitiser, which has to be loaded before it. Without the C++ library there
-        # too, it cannot follow the exceptions of extension modules.
-        "LD_PRELOAD": f"{runtime.stdout.strip()} libstdc++.so.6",
+        # Python is not built with the sanitisers, which have to be loaded before it. Without the C++ library there
+        # too, they cannot follow the exceptions of extension modules.
+        "LD_PRELOAD": " ".join([*runtimes, "libstdc++.so.6"]),
         "ASAN_OPTIONS": "detect_leaks=0:abort_on_error=1:allocator_may_return_null=1:quarantine_size_mb=32",
         "UBSAN_OPTIONS": "abort_on_error=1:print_stacktrace=1",
     }

@@ -8,7 +8,6 @@ import dlakit
 from dlakit.base.errors import FileError, OptionError
 from dlakit.nvdla.hardware.configs import CONFIGS, Config, resolve_target
 from support.demo import PROTOTXT, TABLE, WEIGHTS
-
 from support.traces import SPEC, V1_SPEC
 
 

@@ -80,7 +80,7 @@ class Driver:
 
     def run(self, task: AcceleratorTask, describe: Callable[[int], str]) -> Iterator[tuple[int, ...]]:
         """Yields the indices of each fused chain as it completes. `describe` names an operation in an error."""
-        queues = {engine: _queue(task, engine) for engine in Engine if task.heads[engine] >= 0}
+        queues = {engine: _queue(task, engine, describe) for engine in Engine if task.heads[engine] >= 0}
         jobs: dict[Engine, deque[_Job]] = {engine: deque() for engine in queues}
         waits = [node.waits_for for node in task.graph]
         unfinished = set(range(len(waits)))
@@ -166,15 +166,15 @@ class Driver:
         self._bus.write(self._status.offset, raised)
 
 
-def _queue(task: AcceleratorTask, engine: Engine) -> deque[int]:
+def _queue(task: AcceleratorTask, engine: Engine, describe: Callable[[int], str]) -> deque[int]:
     """An engine's operations, in the order in which it is given them."""
     order: dict[int, None] = {}
     index = task.heads[engine]
     while index >= 0:
         if index in order or task.graph[index].engine != engine:
             raise HardwareError(
-                f"the dependency graph gives operation {index} to the {engine.name} twice, or to the wrong engine. "
-                "The loadable is damaged: compile it again."
+                f"{describe(index)}: the dependency graph gives it to the {engine.name} twice, or to the wrong "
+                "engine. The loadable is damaged: compile it again."
             )
         order[index] = None
         index = task.graph[index].links[engine].index

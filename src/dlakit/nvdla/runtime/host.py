@@ -13,12 +13,12 @@ from dlakit.nvdla.loadable.reader import OnnxTask
 
 
 class HostStage:
-    def __init__(self, task: OnnxTask, config: Config, device: str) -> None:
+    def __init__(self, task: OnnxTask, config: Config, device: str, file: str) -> None:
         from dlakit.devices import open_device
         from dlakit.executor import Executor
         from dlakit.frontends.onnx import read_onnx_bytes
 
-        self.operands, self._config = task.operands, config
+        self.operands, self._config, self._file = task.operands, config, file
         try:
             graph, store = read_onnx_bytes(bytes(task.model))
         except Error as error:
@@ -37,8 +37,9 @@ class HostStage:
         results = self._executor.run(inputs)
         for name, tensor in zip(graph.outputs, self.operands.outputs, strict=True):
             if tensor.dtype != "float32" and np.isnan(results[name]).any():
+                source = graph.producers[name].layer if name in graph.producers else name
                 raise DataError(
-                    f"{graph.producers[name].layer} gives NaN on the host, and the accelerator cannot take that. "
-                    "Its input may have been rounded to zero; dlakit compare shows the layers before it."
+                    f"{source} gives NaN on the host, and the accelerator cannot take that. Its input may have been "
+                    f"rounded to zero; dlakit compare shows the layers of {self._file} before it."
                 )
             tensor.write(config, regions[tensor.region], tensor.quantized(results[name]))

@@ -65,7 +65,7 @@ def make_plan(loadable: Loadable, config: Config, device: str = "cpu") -> Plan:
             stages += task.operations
         else:
             assert isinstance(task, OnnxTask)
-            stages.append(HostStage(task, config, device))
+            stages.append(HostStage(task, config, device, loadable.name))
     return Plan(loadable, config, placed, memory, tuple(stages))
 
 

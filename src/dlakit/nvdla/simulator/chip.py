@@ -294,6 +294,10 @@ class Chip:
                 sdp = self._units["SDP"]
                 unequal = layer.sdp.compares and self._binder.scratch.view("u1").any()
                 sdp.groups[sdp.consumer][word_index(sdp.owners["STATUS_UNEQUAL"])] = int(unequal)
+        elif self._strict:
+            for cubes, writing in ((layer.reads, False), (layer.writes, True)):
+                for cube in cubes:
+                    self.memory.view(cube.address, cube.span, cube.space, writing, cube.port.name)
         if self._record:
             self.layers.append(layer)
         if isinstance(layer, Pipeline) and layer.convolution:

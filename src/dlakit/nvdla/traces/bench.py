@@ -53,7 +53,7 @@ class Bench:
             self._unchecked_line = line
 
     def note_empty(self, path: Path) -> None:
-        """NVIDIA's image traces lack their pixels and hold on zeros, so an empty file is a fault only if a check fails."""
+        """NVIDIA's image traces lack their pixels and hold on zeros, so this is a fault only if a check fails."""
         notice(f"{path} is empty, so it loads nothing.")
         self._empty_files[path] = None
 

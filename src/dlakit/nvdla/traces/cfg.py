@@ -98,7 +98,7 @@ def _loose_end(bench: Bench, commands: list[_Command]) -> str:
 
 
 def _parse(bench: Bench) -> list[_Command]:
-    commands = []
+    commands: list[_Command] = []
     for number, line in enumerate(read_text(bench.path).split("\n"), 1):
         text = _COMMENT.sub(r"\1", line).strip()
         at = 0
