@@ -46,6 +46,15 @@ def check_choice(what: str, value: object, choices: Collection[str]) -> None:
     raise OptionError(f"{value!r} is not a valid {what}.{hint} Choose from: {', '.join(choices)}.")
 
 
+def check_format_version(name: object, found: int, newest: int, make_again: str) -> None:
+    """Refuse one of our own files that a later release wrote."""
+    if found > newest:
+        raise UnsupportedError(
+            f"{name} was written by a newer dlakit, in format version {found}; this one reads up to version {newest}. "
+            f"Upgrade dlakit, or {make_again}."
+        )
+
+
 def whole_number(what: str, value: int) -> int:
     """A Python int from any integer, NumPy's included."""
     try:

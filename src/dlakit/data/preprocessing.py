@@ -131,7 +131,8 @@ def from_json(stored: Mapping[str, Any]) -> Preprocessing:
         if isinstance(values["mean"], Mapping):
             pixels = np.frombuffer(base64.b64decode(values["mean"]["float32"]), "<f4")
             values["mean"] = pixels.reshape(values["mean"]["shape"])
-        return NvidiaConversion(**values) if conversion == "nvidia" else Preprocessing(**values)
+        kind = NvidiaConversion if conversion == "nvidia" else Preprocessing
+        return kind(**{field.name: values[field.name] for field in dataclasses.fields(kind)})
     except (KeyError, TypeError, ValueError, OptionError) as error:
         raise FileError(f"the stored preprocessing is damaged ({error}). Compile the model again.") from error
 

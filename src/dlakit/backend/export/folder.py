@@ -9,7 +9,7 @@ from secrets import token_hex
 from typing import Any
 
 from dlakit.backend.export.memory_map import Area, MemoryMap
-from dlakit.base.errors import FileError
+from dlakit.base.errors import FileError, check_format_version
 from dlakit.base.files import read_text
 
 MANIFEST = "manifest.json"
@@ -74,7 +74,8 @@ def _earlier_files(folder: Path) -> set[str]:
     """Those of the folder's own files that its manifest lists."""
     try:
         manifest = json.loads(read_text(folder / MANIFEST))
-        listed = {MANIFEST, *manifest["files"]} if "dlakit_export" in manifest else set()
+        check_format_version(folder / MANIFEST, manifest["dlakit_export"], _FORMAT_VERSION, "export to another folder")
+        listed = {MANIFEST, *manifest["files"]}
     except (FileError, ValueError, KeyError, TypeError):
         return set()
     return listed & {path.name for path in folder.iterdir() if path.is_file()}

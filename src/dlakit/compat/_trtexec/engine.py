@@ -11,7 +11,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from dlakit.base.arrays import Array, FloatArray
-from dlakit.base.errors import DataError, FileError
+from dlakit.base.errors import DataError, FileError, check_format_version
 from dlakit.base.files import atomic_output, read_bytes
 from dlakit.base.workers import usable_cores
 from dlakit.executor import Executor
@@ -120,8 +120,7 @@ def load_engine(path: str) -> Engine:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             stored = json.loads(archive.read(_INDEX))
-            if (version := stored.pop("version")) != _VERSION:
-                raise FileError(f"{path} has version {version}, and this dlakit reads {_VERSION}. Build it again.")
+            check_format_version(path, stored.pop("version"), _VERSION, "build it again")
             index = Index(**stored | {"parts": [Part(**part) for part in stored["parts"]]})
             files = [archive.read(f"part-{number}") for number in range(len(index.parts))]
     except (zipfile.BadZipFile, KeyError, TypeError, ValueError, EOFError, NotImplementedError, RuntimeError) as error:

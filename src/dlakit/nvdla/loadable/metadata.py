@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dlakit.base.errors import UnsupportedError
+from dlakit.base.errors import check_format_version
 from dlakit.base.limits import LOADABLE_METADATA
 from dlakit.data import preprocessing as stored_preprocessing
 from dlakit.data.preprocessing import Preprocessing
@@ -81,11 +81,7 @@ def read_metadata(data: memoryview) -> Metadata:
     LOADABLE_METADATA.check(len(data), "its metadata")
     try:
         stored = json.loads(bytes(data))
-        if stored["format_version"] > FORMAT_VERSION:
-            raise UnsupportedError(
-                f"it was written by a newer dlakit, in format version {stored['format_version']}; this one reads "
-                f"up to version {FORMAT_VERSION}. Upgrade dlakit, or compile the model again."
-            )
+        check_format_version("it", stored["format_version"], FORMAT_VERSION, "compile the model again")
         preprocessing = stored["preprocessing"]
         return Metadata(
             config=Config.from_json(stored["target"]),
