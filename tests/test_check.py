@@ -91,7 +91,7 @@ def test_each_layer_says_what_became_of_it(tmp_path):
     assert (pad, norm, relu) == ("folded into Conv_1", "folded into Conv_1", "fused into the pass of Conv_1")
     assert conv.startswith("a 3 x 3 convolution with Relu_3, in ")
     assert "of 32 banks, its input (56 rows of 448 entries) needs 49 and gets " in conv
-    assert conv.endswith("its weights (36,864 B) need 9")
+    assert "its weights (36,864 B) need 9" in conv
     assert depthwise.startswith("a 3 x 3 convolution of 64 groups as 8 dense blocks")
     assert strided.startswith("rewritten, since its stride is 9 and the hardware takes 8: ")
     assert deep.startswith("in parts, since a group of 8 kernels of 18,432 B takes 36 of the buffer's 32 banks")

@@ -10,7 +10,8 @@ from dlakit.nvdla.hardware import buffer, layouts
 from dlakit.nvdla.hardware.configs import CONFIGS
 from dlakit.nvdla.hardware.registers import register_map
 from dlakit.nvdla.loadable import descriptors as d
-from dlakit.nvdla.loadable.builder import Chain, Region, Softmax, build_loadable
+from dlakit.nvdla.loadable.builder import Region, Softmax, build_loadable
+from dlakit.nvdla.loadable.chains import Chain
 from dlakit.nvdla.loadable.container import read_container, write_container
 from dlakit.nvdla.loadable.metadata import BLOB_NAME
 from dlakit.nvdla.loadable.reader import AcceleratorTask, cubes, is_fused

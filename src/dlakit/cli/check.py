@@ -36,7 +36,7 @@ def command(
         bool, typer.Option("--fail-on-fallback", help="Exit with 1 if a layer falls back.")
     ] = False,
     input_shape: options.InputShapes = None,
-    input_format: Annotated[str | None, text_option("--input-format", "feature|image", "As for compile.")] = None,
+    input_format: Annotated[str | None, text_option("--input-format", "feature|image|auto", "As for compile.")] = None,
     sram_size: Annotated[int | None, text_option("--sram-size", "BYTES", "As for compile.")] = None,
     clock: Clock = None,
     memory_latency: MemoryLatency = None,

@@ -25,8 +25,15 @@ def layer_names(result):
 
 def test_lenet_is_planned_from_its_prototxt_with_no_weights(data):
     result = planned(data / "caffe/prototxt/lenet.prototxt")
-    assert layer_names(result) == [["conv1", "pool1"], ["conv2", "pool2"], ["ip1", "relu1"], ["ip2"], ["prob"]]
-    assert [len(tiles) for tiles in result.tiles] == [1] * 5
+    assert layer_names(result) == [
+        ["conv1"],
+        ["conv1", "pool1"],
+        ["conv2", "pool2"],
+        ["ip1", "relu1"],
+        ["ip2"],
+        ["prob"],
+    ]
+    assert [len(tiles) for tiles in result.tiles] == [1] * 6
 
 
 def test_resnet_50_fuses_everything_into_its_convolutions_and_reuses_memory(data):

@@ -5,7 +5,7 @@ import pytest
 
 from dlakit.base.errors import OptionError, UnsupportedError
 from dlakit.nvdla.hardware.configs import CONFIGS
-from dlakit.nvdla.loadable.builder import Chain
+from dlakit.nvdla.loadable.chains import Chain
 from dlakit.nvdla.loadable.descriptors import Memory, Sdp
 from dlakit.nvdla.runtime import load
 from support.loadables import Sketch, adder, as_foreign

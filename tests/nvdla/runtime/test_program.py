@@ -10,7 +10,8 @@ from dlakit.base.errors import CalibrationError, DataError, UnsupportedError
 from dlakit.data.pictures import read_picture
 from dlakit.data.preprocessing import Preprocessing
 from dlakit.nvdla.loadable import descriptors as d
-from dlakit.nvdla.loadable.builder import Chain, HostTask, Region
+from dlakit.nvdla.loadable.builder import HostTask, Region
+from dlakit.nvdla.loadable.chains import Chain
 from dlakit.nvdla.loadable.metadata import Probe
 from dlakit.nvdla.runtime import load
 from support.loadables import Sketch, adder, as_foreign, edited

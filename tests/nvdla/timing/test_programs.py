@@ -5,6 +5,7 @@ import pytest
 
 from dlakit.nvdla.hardware.configs import CONFIGS
 from dlakit.nvdla.loadable import descriptors as d
+from dlakit.nvdla.loadable.chains import Chain
 from dlakit.nvdla.loadable.reader import cubes, read_loadable
 from dlakit.nvdla.timing import System, combine, estimate_chains, estimate_loadable
 from support.loadables import Sketch
@@ -23,7 +24,12 @@ def network(target="nv_small"):
 def test_chains_with_no_addresses_give_the_loadables_estimate(target):
     sketch, loadable = network(target)
     chains = [
-        [replace(each, **{name: replace(cube, address=0) for name, cube in cubes(each)}) for each in stage.operations]
+        Chain(
+            tuple(
+                replace(each, **{name: replace(cube, address=0) for name, cube in cubes(each)})
+                for each in stage.operations
+            )
+        )
         for stage in sketch.stages
     ]
     estimate = estimate_chains(sketch.config, chains)
@@ -52,7 +58,7 @@ def test_sram_is_spared_the_drams_settings():
         sketch.add(x, 1, "y", (memory, memory))
     slow = System(memory_latency=500, memory_bandwidth=1)
     (dram, slow_dram), (sram, slow_sram) = (
-        [estimate_chains(sketch.config, [stage.operations], system).cycles for system in (System(), slow)]
+        [estimate_chains(sketch.config, [stage], system).cycles for system in (System(), slow)]
         for stage in sketch.stages
     )
     assert dram == sram == slow_sram < slow_dram / 10
@@ -61,7 +67,7 @@ def test_sram_is_spared_the_drams_settings():
 def test_a_copys_transfers_are_one_estimate():
     strides = dict.fromkeys(("src_line_stride", "dst_line_stride", "src_surface_stride", "dst_surface_stride"), 4096)
     transfer = d.Transfer(src=0, dst=0, line_size=4096, **strides)
-    copies = [[d.Bdma(transfers=(transfer,) * count)] for count in (3, 0, 1)]
+    copies = [Chain((d.Bdma(transfers=(transfer,) * count),)) for count in (3, 0, 1)]
     estimate = estimate_chains(CONFIGS["nv_full"], copies)
     assert [layer.written_bytes for layer in estimate.layers] == [3 * 4096, 0, 4096]
 

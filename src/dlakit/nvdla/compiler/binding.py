@@ -21,7 +21,8 @@ from dlakit.nvdla.compiler.planning import Plan
 from dlakit.nvdla.compiler.scales import Scales
 from dlakit.nvdla.compiler.tiling import Tile
 from dlakit.nvdla.compiler.views import View
-from dlakit.nvdla.loadable.builder import Chain, HostTask, Region, Softmax, Stage, build_loadable
+from dlakit.nvdla.loadable.builder import HostTask, Region, Softmax, Stage, build_loadable
+from dlakit.nvdla.loadable.chains import Chain
 from dlakit.nvdla.loadable.descriptors import PixelFormat
 from dlakit.nvdla.loadable.metadata import Probe
 from dlakit.nvdla.loadable.stored import Step, StoredTensor
@@ -93,7 +94,7 @@ class _Binder:
             chains = self.operations.of_pdp(step, tiles)
         else:
             chains = self.operations.of_cdp(step, tiles, self.arithmetic.cdp_setting(step, self.scales, self.store))
-        yield from (Chain(operations, layers) for operations in chains)
+        yield from (Chain(chain, layers, tile.overlaps) for chain, tile in zip(chains, tiles, strict=True))
 
     def all_stored(self, names: Iterable[str], views: Iterable[View]) -> tuple[StoredTensor, ...]:
         return tuple(self.stored(name, view) for name, view in zip(names, views, strict=True))

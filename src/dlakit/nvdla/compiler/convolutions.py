@@ -12,6 +12,7 @@ from dlakit.graph.parameters import Derived, Parameter, literal
 from dlakit.nvdla.compiler.blocks import channel_blocks, fits_buffer, group_starts, suits_image_mode
 from dlakit.nvdla.compiler.cubes import CHANNELS, ROWS, Cubes
 from dlakit.nvdla.compiler.target import MAX_DILATION, MAX_KERNEL, MAX_PADDING, MAX_STRIDE
+from dlakit.nvdla.compiler.unrolling import emit_unrolled, gains_by_unrolling
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,8 @@ def _emit(cubes: Cubes, x: str, filter: Filter) -> str:
     )
     if x in cubes.images and suits_image_mode(cubes.target, op, cubes.shape(x)):
         x = cubes.images[x]
+    elif gains_by_unrolling(cubes.target, op, cubes.shape(x)):
+        return emit_unrolled(cubes, x, op, filter.weight, filter.bias)
     return cubes.emit(op, x, weight=filter.weight, bias=filter.bias)
 
 

@@ -31,6 +31,8 @@ class Cubes:
         self.producers: dict[str, Node] = {}
         self.averages: dict[str, str] = {}
         """Tensors that only average another, and so stay within its range."""
+        self.unrolled: set[str] = set()
+        """Results of convolutions that only copy values, and so keep their input's scale."""
         self.images: dict[str, str] = {}
         """For the feature copy of an input in image mode, the pixels themselves."""
         self.assumed: dict[str, Range] = {}

@@ -17,6 +17,7 @@ from dlakit.nvdla.compiler.settings import SdpSetting, StageSetting, constant_st
 from dlakit.nvdla.compiler.tiling import Tile
 from dlakit.nvdla.hardware.layouts import weight_bytes
 from dlakit.nvdla.loadable.builder import MAX_OPERATIONS
+from dlakit.nvdla.loadable.chains import Chain
 from dlakit.nvdla.loadable.descriptors import Activation, Cdp, Cube, Lut, Per, Precision
 from dlakit.nvdla.timing import Estimate, LayerEstimate, System, combine, estimate_chains
 from dlakit.quantize.encoding import Encoding
@@ -35,17 +36,17 @@ class PlanEstimate:
 def estimate_plan(plan: Plan, system: System) -> PlanEstimate:
     regions = {region: index for index, region in enumerate(plan.memory.sizes)}
     operations = _Blank(plan, defaultdict(Encoding), regions, Constants(0))
-    tasks: list[list[tuple[int, Fused]]] = []
+    tasks: list[list[tuple[int, Chain]]] = []
     room = 0
     for position, (step, tiles) in enumerate(zip(plan.schedule.passes, plan.tiles, strict=True)):
         if not on_accelerator(step):
             room = 0
             continue
-        for chain in operations.of_pass(step, tiles):
+        for chain, tile in zip(operations.of_pass(step, tiles), tiles, strict=True):
             if len(chain) > room:
                 tasks.append([])
                 room = MAX_OPERATIONS
-            tasks[-1].append((position, chain))
+            tasks[-1].append((position, Chain(chain, overlaps=tile.overlaps)))
             room -= len(chain)
     parts: dict[int, list[LayerEstimate]] = defaultdict(list)
     for task in tasks:
@@ -119,7 +120,7 @@ class _Blank(Operations):
         return SdpSetting(weights, bs, bn, Lut() if step.curve else None)
 
     def _store_weights(
-        self, weights: Array, starts: Sequence[int], kernels: range, inputs: range, image: bool
+        self, weights: Array, starts: Sequence[int], kernels: range, inputs: range, image_rows: int | None
     ) -> tuple[int, int]:
         size = weight_bytes(self.target.config, (len(kernels), len(inputs), *weights.shape[2:]), self.target.itemsize)
         self.weight_bytes += round_up(size, ALIGNMENT)

@@ -17,9 +17,10 @@ from dlakit.nvdla.compiler import lowering, planning
 from dlakit.nvdla.compiler.estimate import PlanEstimate, estimate_plan, on_accelerator
 from dlakit.nvdla.compiler.lowering import HostPiece
 from dlakit.nvdla.compiler.memory import Area
-from dlakit.nvdla.compiler.passes import Pass, SdpPass
+from dlakit.nvdla.compiler.passes import Pass, SdpPass, writes
+from dlakit.nvdla.compiler.problems import slice_entries
 from dlakit.nvdla.compiler.target import MAX_DILATION, MAX_KERNEL, MAX_POOL_KERNEL, MAX_STRIDE, Target
-from dlakit.nvdla.compiler.tiling import Tile, slice_entries, window_of
+from dlakit.nvdla.compiler.tiling import Tile, window_of
 from dlakit.nvdla.hardware import buffer, layouts
 from dlakit.nvdla.timing import System, combine
 
@@ -160,6 +161,11 @@ class _Explainer:
         if not isinstance(op, ops.Conv | ops.Dense) or len(positions) == 1:
             return _REWRITES.get(type(op))
         window, config = window_of(node), self.target.config
+        if len(positions) == 2 and self.plan.lowered.unrolled.intersection(writes(self.steps[positions[0]])):
+            return (
+                f"with each row of its kernel copied into channels first, since {counted(shape[1], 'channel')} "
+                f"would leave most of the array's {config.atomic_c} idle"
+            )
         for what, pair, most in (
             ("stride", window.stride, MAX_STRIDE),
             ("kernel", window.kernel, MAX_KERNEL),

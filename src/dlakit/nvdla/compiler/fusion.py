@@ -5,9 +5,9 @@ from dataclasses import replace
 from dlakit.graph import ops
 from dlakit.graph.composite import Curve
 from dlakit.graph.core import Graph, Node
-from dlakit.nvdla.compiler.passes import SdpPass
+from dlakit.nvdla.compiler.passes import SdpPass, UnitPass
 from dlakit.nvdla.compiler.target import Target
-from dlakit.nvdla.compiler.tiling import pools_on_the_fly
+from dlakit.nvdla.compiler.tiling import pass_cost
 
 
 def fuse(graph: Graph, head: Node, taken: set[str], target: Target, image: bool) -> tuple[SdpPass, list[Node]]:
@@ -22,9 +22,8 @@ def fuse(graph: Graph, head: Node, taken: set[str], target: Target, image: bool)
     nodes = [head]
     while (node := graph.sole_consumer(step.result)) and node.output not in taken:
         if isinstance(node.op, ops.Pool):
-            pooled = replace(step, pool=node)
-            if step.conv and pools_on_the_fly(pooled, graph.shapes, target, image):
-                step, nodes = pooled, [*nodes, node]
+            if step.conv and _pools_on_the_fly(step, node, graph, target, image):
+                step, nodes = replace(step, pool=node), [*nodes, node]
             break
         if isinstance(nodes[-1].op, ops.FakeQuantize) or node.inputs.count(step.result) > 1:
             break
@@ -32,6 +31,15 @@ def fuse(graph: Graph, head: Node, taken: set[str], target: Target, image: bool)
             break
         step, nodes = longer, [*nodes, node]
     return replace(step, layers=tuple(dict.fromkeys(node.layer for node in nodes))), nodes
+
+
+def _pools_on_the_fly(step: SdpPass, pool: Node, graph: Graph, target: Target, image: bool) -> bool:
+    """It saves a trip through memory, but where the windows overlap, neighbouring tiles compute the same rows."""
+    fused, convolution, pooling = (
+        pass_cost(each, graph.shapes, target, image)
+        for each in (replace(step, pool=pool), step, UnitPass(pool, step.result, pool.output))
+    )
+    return fused <= convolution + pooling
 
 
 def _extended(step: SdpPass, node: Node, graph: Graph, target: Target) -> SdpPass | None:

@@ -9,7 +9,6 @@ import numpy as np
 from dlakit.backend.limits import Refusal
 from dlakit.backend.placement import Piece, Placement, pieces
 from dlakit.base.arrays import Array, Shape, shape_text
-from dlakit.base.errors import OptionError
 from dlakit.graph import ops
 from dlakit.graph.composite import Curve, Subgraph
 from dlakit.graph.core import Graph, GraphBuilder, Layer, Node
@@ -51,6 +50,7 @@ class Lowered:
     images: frozenset[str]
     """The inputs that are kept as pixels."""
     averages: Mapping[str, str]
+    unrolled: frozenset[str]
     assumed: Mapping[str, Range]
 
 
@@ -66,12 +66,6 @@ def lower(graph: Graph, target: Target, placement: Placement) -> Lowered:
     lowering = _Lowering(graph, target, placement)
     Placement(lowering.run()).require_whole(graph, target.config.name)
     cubes, outputs = lowering.cubes, tuple(map(lowering.view, graph.outputs))
-    if target.input_format == "image" and not cubes.images:
-        shapes = ", ".join(f"{name} is {shape_text(graph.shapes[name])}" for name in graph.inputs)
-        raise OptionError(
-            f"image mode takes a picture of 1, 3 or 4 channels and at most {MAX_SIZE} columns, and {shapes}. "
-            "Pass --input-format feature."
-        )
     whole = cubes.builder.finish(view.cube for view in outputs)
     # A host piece reads and writes all its operands, even one that a rewrite has made needless.
     operands = [view.cube for host in lowering.hosts for view in (*host.inputs, *host.outputs)]
@@ -88,6 +82,7 @@ def lower(graph: Graph, target: Target, placement: Placement) -> Lowered:
         hosts=tuple(lowering.hosts),
         images=frozenset(cubes.images.values()),
         averages=cubes.averages,
+        unrolled=frozenset(cubes.unrolled).intersection(used.producers),
         assumed=cubes.assumed,
     )
 

@@ -1,6 +1,7 @@
 """Decides what calibration must measure of a plan, and measures it on the lowered graph."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from dlakit.data.datasets import DataSet
@@ -30,7 +31,9 @@ def calibrate(plan: Plan, store: Store, data: DataSet, device: Device) -> Measur
 
     producers = graph.producers
     computed = [
-        name for name in schedule.encoded if name in producers and not isinstance(producers[name].op, _NOT_MEASURED)
+        name
+        for name in schedule.encoded
+        if name in producers and not isinstance(producers[name].op, _NOT_MEASURED) and name not in lowered.unrolled
     ]
     # Clipping a result would make the best classes tie, and what a curve makes of its input's tails is anyone's guess.
     unclipped = (*schedule.outputs, *_sources_of(schedule, ops.Softmax), *_sources_of(schedule, Curve))
@@ -43,7 +46,7 @@ def calibrate(plan: Plan, store: Store, data: DataSet, device: Device) -> Measur
         sample,
         clipped=clipped,
         whole={*measured, *graph.inputs} - clipped,
-        by_channel=_equalisable(schedule),
+        by_channel=_equalisable(schedule, lowered.unrolled),
         convolutions=[
             node for node in graph.nodes if isinstance(node.op, ops.Conv) and node.output not in lowered.averages
         ],
@@ -66,9 +69,9 @@ def _sources_of(schedule: Schedule, kind: type[ops.Op]) -> list[str]:
     return [step.source for step in schedule.passes if isinstance(step, UnitPass) and isinstance(step.node.op, kind)]
 
 
-def _equalisable(schedule: Schedule) -> list[str]:
+def _equalisable(schedule: Schedule, unrolled: Collection[str]) -> list[str]:
     """The results of convolutions that only other convolutions read, at most through pooling."""
-    fixed = {*schedule.symmetric, *schedule.pins, *(schedule.grids[name] for name in schedule.aliases)}
+    fixed = {*schedule.symmetric, *schedule.pins, *(schedule.grids[name] for name in (*schedule.aliases, *unrolled))}
     for step in schedule.passes:
         if isinstance(step, SdpPass) and step.conv and isinstance(step.conv.op, ops.Conv):
             fixed.update([schedule.grids[step.operand]] if step.operand else [])

@@ -12,8 +12,9 @@ from dlakit.graph.core import Node
 from dlakit.nvdla.compiler.memory import ALIGNMENT, Area, Place
 from dlakit.nvdla.compiler.passes import SdpPass, UnitPass
 from dlakit.nvdla.compiler.planning import Plan
+from dlakit.nvdla.compiler.problems import skipped_rows, slice_entries
 from dlakit.nvdla.compiler.settings import SdpSetting, StageSetting
-from dlakit.nvdla.compiler.tiling import Span, Tile, kernel_sources, slice_entries, span, window_of
+from dlakit.nvdla.compiler.tiling import Span, Tile, kernel_sources, span, window_of
 from dlakit.nvdla.hardware import layouts
 from dlakit.nvdla.loadable.descriptors import (
     Activation,
@@ -114,10 +115,11 @@ class Operations:
         target, source, window = self.target, self.places[step.source], window_of(step.conv)
         image = step.source in self.plan.lowered.images
         starts, _ = kernel_sources(step.conv, source.shape[0])
+        skip = skipped_rows(window)
 
         @cache
-        def stored(kernels: range, inputs: range) -> Cube:
-            offset, size = self._store_weights(weights, starts, kernels, inputs, image)
+        def stored(kernels: range, inputs: range, merged_rows: int) -> Cube:
+            offset, size = self._store_weights(weights, starts, kernels, inputs, merged_rows if image else None)
             return Cube(
                 address=self.regions[Area.CONSTANTS],
                 offset=offset,
@@ -139,17 +141,18 @@ class Operations:
             pooled = self._spans(step.pool, tile.rows, tile.columns, self.plan.schedule.shapes[step.result][2:])
             rows, columns = self._spans(step.conv, pooled[0].taken, pooled[1].taken, source.shape[1:])
             inputs = range(source.atom) if image else tile.inputs
-            height, width = len(rows.taken), len(columns.taken)
+            height, width = len(rows.taken[::skip]), len(columns.taken)
             padded_width = width + columns.before + columns.after
             yield Conv(
-                weights=stored(tile.channels, inputs),
-                src=self._cube(source.part(inputs, rows.taken, columns.taken), contiguous=False),
+                weights=stored(tile.channels, inputs, tile.merged_rows),
+                src=self._cube(source.part(inputs, rows.taken[::skip], columns.taken), contiguous=False),
                 dst=self._on_the_fly(tile.channels, pooled[0].taken, pooled[1].taken),
                 weight_reuse=shares_weights(index - 1),
                 keep_weights=shares_weights(index),
                 entries_per_slice=slice_entries(target, padded_width if image else width, len(inputs), image),
                 pixel_format=PIXEL_FORMATS[target.itemsize, source.atom] if image else PixelFormat.FEATURE,
                 signed_pixels=image,
+                y_extension=tile.merged_rows.bit_length() - 1,
                 data_banks=tile.banks.data,
                 weight_banks=tile.banks.weights,
                 release=height,
@@ -163,7 +166,7 @@ class Operations:
                 output_height=len(pooled[0].taken),
                 bytes_per_kernel=len(inputs) * window.kernel[0] * window.kernel[1] * target.itemsize,
                 stride_x=window.stride[1],
-                stride_y=window.stride[0],
+                stride_y=window.stride[0] // skip,
                 pad_left=columns.before,
                 pad_right=columns.after,
                 pad_top=rows.before,
@@ -176,11 +179,13 @@ class Operations:
             )
 
     def _store_weights(
-        self, weights: Array, starts: Sequence[int], kernels: range, inputs: range, image: bool
+        self, weights: Array, starts: Sequence[int], kernels: range, inputs: range, image_rows: int | None
     ) -> tuple[int, int]:
-        """The offset and the size of a block among the constants."""
-        dense = _dense_block(weights, starts, kernels, inputs)
-        block = (layouts.pack_image_weights if image else layouts.pack_weights)(self.target.config, dense)
+        """The offset and the size of a block among the constants. `image_rows` are merged, in image mode."""
+        config, dense = self.target.config, _dense_block(weights, starts, kernels, inputs)
+        block = (
+            layouts.pack_image_weights(config, dense, image_rows) if image_rows else layouts.pack_weights(config, dense)
+        )
         return self.constants.add(block), len(block)
 
     def _pdp(self, node: Node, source: str, src: Cube, dst: Cube, spans: tuple[Span, Span]) -> Pdp:

@@ -135,6 +135,8 @@ class _Scheduler:
                 operand = self._dense(operand, layer)
         if step.pool:
             self.follows[step.output] = step.result
+        if step.output in self.lowered.unrolled:
+            self.follows[step.output] = step.source
         self.movable.add(step.output)
         self._append(replace(step, operand=operand))
 

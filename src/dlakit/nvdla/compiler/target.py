@@ -6,7 +6,7 @@ from dlakit.base.errors import OptionError, UnsupportedError, check_choice
 from dlakit.nvdla.hardware.configs import CONFIGS, Config
 
 PRECISIONS = ("int8", "fp16")
-INPUT_FORMATS = ("feature", "image")
+INPUT_FORMATS = ("feature", "image", "auto")
 DEFAULT_SRAM_SIZE = 512 * 1024
 
 # What one operation's registers hold, on every configuration. Larger layers are rewritten or tiled.

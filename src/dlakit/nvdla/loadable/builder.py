@@ -1,8 +1,8 @@
 """Writes a loadable from regions of memory and a list of stages. The same arguments give the same bytes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 from dlakit.base.arrays import Array
@@ -10,6 +10,7 @@ from dlakit.base.errors import UnsupportedError
 from dlakit.data.preprocessing import Preprocessing
 from dlakit.nvdla.hardware.configs import Config
 from dlakit.nvdla.loadable import cpu
+from dlakit.nvdla.loadable.chains import Chain, check_fusion, dependency_graph, first_operations
 from dlakit.nvdla.loadable.codec import SURFACE_BYTES, References, codec
 from dlakit.nvdla.loadable.container import (
     DATA_TYPES,
@@ -28,13 +29,8 @@ from dlakit.nvdla.loadable.container import (
 )
 from dlakit.nvdla.loadable.descriptors import (
     Dependencies,
-    Engine,
-    Event,
-    Link,
     Lut,
-    Memory,
     Network,
-    Operation,
     PixelFormat,
 )
 from dlakit.nvdla.loadable.metadata import BLOB_NAME, HostOperands, Metadata, Probe, write_metadata
@@ -60,14 +56,6 @@ class Region:
     size: int
     contents: bytes | bytearray | memoryview | Array | None = None
     """What it starts with, up to its size."""
-
-
-@dataclass(frozen=True)
-class Chain:
-    """Operations that run together, each passing its result to the next on the fly."""
-
-    operations: tuple[Operation, ...]
-    layers: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -103,7 +91,7 @@ def build_loadable(
     preprocessing: Preprocessing | None = None,
     probes: Sequence[Probe] = (),
 ) -> memoryview:
-    """Each stage starts only when the one before has completed. Each input and output is a whole region of its own."""
+    """The stages complete in order. Each input and output is a whole region of its own."""
     file = _File(config)
     for index, region in enumerate(regions):
         file.add_memory(region.size, f"region-{index}", region.contents)
@@ -207,13 +195,13 @@ class _File:
             full = len(places) + _MOST_ADDRESSES_OF_A_CHAIN + len(_PURPOSES) > MAX_ADDRESSES
             if full or len(records) + len(chain.operations) > MAX_OPERATIONS:
                 break
-            _check_fusion(chain)
+            check_fusion(chain)
             try:
                 records += [codec(type(operation)).pack(operation, references) for operation in chain.operations]
             except UnsupportedError as error:
                 raise UnsupportedError(f"{', '.join(chain.layers)}: {error}") from None
             taken += 1
-        graph = list(_dependency_graph(chains[:taken]))
+        graph = dependency_graph(chains[:taken])
         first = len(places) + 1
         lists = {
             "op_list": b"".join(record[SURFACE_BYTES:] for record in records),
@@ -227,7 +215,7 @@ class _File:
             surfaces_at=first + 1,
             dependencies_at=first + 2,
             luts_at=first + 3 if luts else -1,
-            heads=tuple(next((node.index for node in graph if node.engine == engine), -1) for engine in Engine),
+            heads=first_operations(graph),
             operations=len(graph),
             luts=len(luts),
             addresses=first + len(lists),
@@ -296,43 +284,3 @@ class _File:
                 submits=tuple(SubmitEntry(id=task.id, tasks=(task.id,)) for task in self.tasks),
             )
         )
-
-
-def _check_fusion(chain: Chain) -> None:
-    operations: tuple[Any, ...] = chain.operations
-    if operations[0].ENGINE == Engine.BDMA and len(operations) == 1:
-        return
-    joined = all(
-        parent.ENGINE + 1 == child.ENGINE and parent.dst.memory == child.src.memory == Memory.FLY
-        for parent, child in pairwise(operations)
-    )
-    if not joined or Memory.FLY in (operations[0].src.memory, operations[-1].dst.memory):
-        raise ValueError(f"the chain of {chain.layers} must be on the fly between its engines, and only there")
-
-
-def _dependency_graph(chains: Sequence[Chain]) -> Iterator[Dependencies]:
-    """The end of a chain waits for the end of the one before, and the rest are enabled from the end backwards.
-
-    An engine's next operation can meanwhile be programmed into its other register group.
-    """
-    engines = [operation.ENGINE for chain in chains for operation in chain.operations]
-    links: list[dict[str, Link]] = [{} for _ in engines]
-    latest: dict[Engine, int] = {}
-    for index, engine in enumerate(engines):
-        if engine in latest:
-            links[latest[engine]][engine.name.lower()] = Link(index=index, event=Event.PROGRAMMED)
-        latest[engine] = index
-    first = 0
-    for chain in chains:
-        last = first + len(chain.operations) - 1
-        for index in range(first, last):
-            links[index + 1]["fused_parent"] = Link(index=index, event=Event.ENABLED)
-        if first:
-            links[first - 1][engines[last].name.lower()] = Link(index=last, event=Event.COMPLETED)
-        first = last + 1
-    waits = [0] * len(engines)
-    for named in links:
-        for link in named.values():
-            waits[link.index] += 1
-    for index, engine in enumerate(engines):
-        yield Dependencies(index=index, engine=engine, waits_for=waits[index], **links[index])

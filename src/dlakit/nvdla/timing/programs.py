@@ -1,12 +1,13 @@
 """Estimates for whole programs. The driver turns descriptors into registers; nothing is computed or checked."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from dlakit.backend.memory import Memory
 from dlakit.nvdla.driver.scheduler import Driver
 from dlakit.nvdla.hardware.configs import Config
-from dlakit.nvdla.loadable.descriptors import Bdma, Operation
-from dlakit.nvdla.loadable.reader import AcceleratorTask, Loadable, chain_as_task
+from dlakit.nvdla.loadable.chains import Chain, dependency_graph, first_operations
+from dlakit.nvdla.loadable.descriptors import Bdma
+from dlakit.nvdla.loadable.reader import AcceleratorTask, Loadable
 from dlakit.nvdla.simulator.bus import ChipBus
 from dlakit.nvdla.simulator.layers import Layer
 from dlakit.nvdla.timing.estimates import Estimate, LayerEstimate, combine
@@ -17,33 +18,42 @@ from dlakit.nvdla.timing.timeline import estimate_steps
 _DEFAULT = System()
 
 
-def estimate_layers(config: Config, layers: Iterable[Layer], system: System = _DEFAULT) -> Estimate:
-    """One task, in which each layer starts when the one before has ended."""
-    steps = [step for number, layer in enumerate(layers) for step in (Step(starts=layer), Step(waits_for=number))]
+def estimate_layers(
+    config: Config, layers: Sequence[Layer], system: System = _DEFAULT, *, overlapping: bool = False
+) -> Estimate:
+    """One task. Each layer starts when the one before has ended or, if `overlapping`, the one before that."""
+    ahead = 1 + overlapping
+    steps = [Step(starts=layer) for layer in layers[:ahead]]
+    for number in range(len(layers)):
+        steps += [
+            Step(waits_for=number),
+            *(Step(starts=layer) for layer in layers[number + ahead : number + ahead + 1]),
+        ]
     return estimate_steps(config, as_nvidia_driver(steps), system, with_setup=True)
 
 
-def estimate_chains(config: Config, chains: Iterable[Sequence[Operation]], system: System = _DEFAULT) -> Estimate:
+def estimate_chains(config: Config, chains: Sequence[Chain], system: System = _DEFAULT) -> Estimate:
     """One task, with one estimate for each chain. Addresses, weights and scales have no bearing on it."""
-    return Estimate(config, system, _estimate_task(config, map(chain_as_task, chains), system))
+    graph, operations = dependency_graph(chains), tuple(each for chain in chains for each in chain.operations)
+    task = AcceleratorTask(operations, graph, first_operations(graph))
+    return Estimate(config, system, _estimate_task(config, task, system))
 
 
 def estimate_loadable(loadable: Loadable, config: Config, system: System = _DEFAULT) -> Estimate:
     """One estimate for each fused chain, in the file's order. The loadable must have passed the simulator's rules."""
     tasks = (task for task in loadable.tasks if isinstance(task, AcceleratorTask))
-    return Estimate(config, system, tuple(layer for task in tasks for layer in _estimate_task(config, [task], system)))
+    return Estimate(config, system, tuple(layer for task in tasks for layer in _estimate_task(config, task, system)))
 
 
-def _estimate_task(config: Config, parts: Iterable[AcceleratorTask], system: System) -> tuple[LayerEstimate, ...]:
+def _estimate_task(config: Config, task: AcceleratorTask, system: System) -> tuple[LayerEstimate, ...]:
     chip = WatchedChip(config, Memory(), execute=False, strict=False)
     driver, steps = Driver(config, ChipBus(chip), lambda _: 0), chip.steps
-    layers_of: dict[tuple[int, int], range] = {}
-    for number, part in enumerate(parts):
-        for indices in driver.run(part, "operation {}".format):
-            first = part.operations[indices[0]]
-            count = len(first.transfers) if isinstance(first, Bdma) else 1
-            # The driver has just waited for the chain's last layer. Only a copy can have several.
-            last = steps[-1].waits_for or 0
-            layers_of[number, indices[0]] = range(last + 1 - count, last + 1)
+    layers_of: dict[int, range] = {}
+    for indices in driver.run(task, "operation {}".format):
+        first = task.operations[indices[0]]
+        count = len(first.transfers) if isinstance(first, Bdma) else 1
+        # The driver has just waited for the chain's last layer. Only a copy can have several.
+        last = steps[-1].waits_for or 0
+        layers_of[indices[0]] = range(last + 1 - count, last + 1)
     estimate = estimate_steps(config, as_nvidia_driver(steps), system, with_setup=True)
     return tuple(combine(estimate.layers[index] for index in layers_of[key]) for key in sorted(layers_of))
