@@ -9,7 +9,7 @@ import dlakit
 from dlakit.dpu.architecture import NAMED
 from dlakit.dpu.code import Code, encode
 from dlakit.dpu.program import Job
-from dlakit.native.library import supported_paths
+from dlakit.native.paths import supported_paths
 from support.commands import dlakit as command
 from support.dpu_graph import evaluate_subgraph
 

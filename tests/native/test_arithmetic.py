@@ -8,7 +8,7 @@ import pytest
 
 from dlakit import native
 from dlakit.native import Converter, Elementwise, Sdp, Slope, Stage, Table
-from dlakit.native.library import supported_paths
+from dlakit.native.paths import supported_paths
 
 
 @pytest.fixture(autouse=True, params=["numpy", *supported_paths()])
@@ -37,7 +37,7 @@ def through(sdp, source, dtype=None):
 
 def dot(data, weights, out_type=None, **settings):
     out = np.zeros((1, 1, 1, 8), out_type or data.dtype)
-    kernel = native.Weights(weights.reshape(1, 1, 1, -1))
+    kernel = native.Weights.of(weights.reshape(1, 1, 1, -1))
     return result(native.Convolution(data.reshape(1, 1, 1, -1), kernel, out, **settings))[0]
 
 
@@ -94,7 +94,7 @@ def test_the_accumulator_saturates_to_32_bits():
 
 def test_padding_takes_the_pad_value_and_spare_channels_pass_through_sdp():
     out = np.zeros((1, 1, 2, 8), np.int8)
-    weights = native.Weights(np.ones((1, 1, 3, 1), np.int8))
+    weights = native.Weights.of(np.ones((1, 1, 3, 1), np.int8))
     sdp = Sdp(Stage(100))
     native.prepare(native.Convolution(row([1, 2]), weights, out, padding=(0, 1), pad_value=-128, sdp=sdp))()
     assert out[0, 0].tolist() == [[-25] + [100] * 7] * 2

@@ -6,7 +6,7 @@ import pytest
 
 from dlakit import native
 from dlakit.base.errors import OptionError
-from dlakit.native import library
+from dlakit.native import paths
 
 
 def cube(surfaces=1, height=4, width=4, dtype=np.int8):
@@ -14,7 +14,7 @@ def cube(surfaces=1, height=4, width=4, dtype=np.int8):
 
 
 def weights(kernels=8, channels=8, dtype=np.int8):
-    return native.Weights(np.ones((kernels, 1, 1, channels), dtype))
+    return native.Weights.of(np.ones((kernels, 1, 1, channels), dtype))
 
 
 @pytest.mark.parametrize("threads", [1, 4])
@@ -69,7 +69,7 @@ def test_a_layer_that_would_leave_its_arrays_cannot_be_built(build, rule):
 
 def test_the_fastest_path_is_the_default(monkeypatch):
     monkeypatch.delenv("DLAKIT_KERNELS", raising=False)
-    assert native.kernel_path() == library.supported_paths()[-1]
+    assert native.kernel_path() == paths.supported_paths()[-1]
     monkeypatch.setenv("DLAKIT_KERNELS", "Portable ")
     assert native.kernel_path() == "portable"
 
@@ -77,12 +77,12 @@ def test_the_fastest_path_is_the_default(monkeypatch):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ("avx", "'avx' is not a valid value of DLAKIT_KERNELS. Did you mean avx2? Choose from: numpy, portable, avx2,"),
+        ("avx", "'avx' is not a valid value of DLAKIT_KERNELS. Did you mean avx2? Choose from: numpy, portable, neon,"),
         ("avx2", "DLAKIT_KERNELS is avx2, which this processor cannot run. Choose from: numpy, portable."),
     ],
 )
 def test_a_path_that_cannot_run_is_refused(monkeypatch, value, message):
-    monkeypatch.setattr(library, "supported_paths", lambda: ("portable",))
+    monkeypatch.setattr(paths, "supported_paths", lambda: ("portable",))
     monkeypatch.setenv("DLAKIT_KERNELS", value)
     with pytest.raises(OptionError, match=re.escape(message)):
         native.kernel_path()

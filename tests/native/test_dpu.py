@@ -14,7 +14,7 @@ from dlakit.native.dpu_operations import (
     blank_operations,
     view_as,
 )
-from dlakit.native.library import supported_paths
+from dlakit.native.paths import supported_paths
 
 
 def operation(record, **fields):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from dlakit.native.library import supported_paths
 from dlakit.native.nearest import PANEL, ROW_TYPES, Bounds, Frame, Rows, Table, add, measure
+from dlakit.native.paths import supported_paths
 
 CASES = range(60)
 every_path = pytest.mark.parametrize("path", supported_paths())

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dlakit import native
-from dlakit.native.library import supported_paths
+from dlakit.native.paths import supported_paths
 from support.random_layers import RandomLayers
 
 CASES = {"int8": 150, "int16": 40, "float16": 40}
@@ -38,9 +38,9 @@ def test_fp16_sums_agree_below_the_precision_of_the_output(monkeypatch, path):
         with np.errstate(invalid="ignore"):
             weights[..., 128:192] *= np.float16(2.0 ** -(seed % 12))
         out = np.zeros((1, 1, 8, 16), np.float16)
-        native.prepare(native.Convolution(source, native.Weights(weights), out))()
+        native.prepare(native.Convolution(source, native.Weights.of(weights), out))()
         subtract = native.Sdp(native.Stage(-out, mul_operand=0x6000))
-        native.prepare(native.Convolution(source, native.Weights(weights), out, sdp=subtract))()
+        native.prepare(native.Convolution(source, native.Weights.of(weights), out, sdp=subtract))()
         return out.view(np.uint16)
 
     for seed in range(12):

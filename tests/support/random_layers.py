@@ -136,7 +136,7 @@ class RandomLayers:
         size = (max(1, n * step + self.between(-2, 3)) for n, step in zip((height, width), stride, strict=True))
         source = self.cube(channels, *size, atom=self.pick(self.atom, self.atom, self.atom, 3))
         out = self._output(kernels, height, width)
-        weights = native.Weights(self.values((kernels, *kernel, channels)))
+        weights = native.Weights.of(self.values((kernels, *kernel, channels)))
         truncate = self.pick(0, 0, self.between(0, 31 if self.wild else 4)) + 12 * (self.dtype == np.int16)
         image_rows = self.pick(*(rows for rows in (0, 0, 1, 2, 4) if rows < 2 or rows * kernel[1] * channels <= 64))
         settings = self.number(16), truncate, image_rows, self.chance(), self.sdp(out, 12)

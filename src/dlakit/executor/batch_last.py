@@ -16,7 +16,8 @@ from dlakit.devices import DeviceArray
 from dlakit.executor.sliding import patches, taps
 from dlakit.graph import ops
 from dlakit.native import float_windows
-from dlakit.native.library import TWINS, kernel_path
+from dlakit.native.library import TWINS
+from dlakit.native.paths import kernel_path
 
 # With fewer rows than this, NumPy's inner loops would be too short.
 _FEWEST_ROWS = 8

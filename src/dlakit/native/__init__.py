@@ -2,7 +2,7 @@
 
 from dlakit.native.calls import Call, chain, prepare
 from dlakit.native.layers import Convolution, Layer, Normalization, Pointwise, Pooling, input_conversion
-from dlakit.native.library import kernel_path
+from dlakit.native.paths import kernel_path
 from dlakit.native.settings import Converter, Elementwise, Lut, Operand, Sdp, Slope, Stage, Table
 from dlakit.native.weights import Weights
 

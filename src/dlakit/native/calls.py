@@ -1,14 +1,12 @@
 """Layers made ready to run."""
 
-from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from dlakit.native.jobs import Job
+from dlakit.native.jobs import Job, JobList
 from dlakit.native.layers import Layer
-from dlakit.native.library import TWINS, kernel_path, library
-from dlakit.native.packing import aligned_bytes
-from dlakit.native.twins import run_twin
+from dlakit.native.library import TWINS
+from dlakit.native.paths import kernel_path
 
 
 @dataclass(frozen=True)
@@ -23,17 +21,17 @@ class Call:
     def __init__(self, steps: list[_Step]) -> None:
         self._steps = steps
         jobs = [step.job for step in steps if step.job is not None]
-        self._addresses = array("q", [job.address for job in jobs])
-        self._scratch_size = max((job.scratch_size for job in jobs), default=0)
+        self._jobs = JobList(jobs) if jobs and len(jobs) == len(steps) else None
 
     def __call__(self, threads: int = 1) -> None:
         """Each layer is shared among `threads`. The result does not depend on their number."""
-        if len(self._addresses) < len(self._steps):
-            for step in self._steps:
-                run_twin(step.layer)
-        elif self._steps:
-            scratch = aligned_bytes(self._scratch_size)
-            library().dlakit_run(*self._addresses.buffer_info(), scratch.ctypes.data, threads)
+        if self._jobs:
+            self._jobs.run(threads)
+            return
+        from dlakit.native.twins import run_twin
+
+        for step in self._steps:
+            run_twin(step.layer)
 
 
 def prepare(layer: Layer) -> Call:

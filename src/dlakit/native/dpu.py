@@ -20,7 +20,8 @@ from dlakit.native.dpu_operations import (
     memory_ends,
     view_as,
 )
-from dlakit.native.library import C_PATHS, TWINS, kernel_path, library
+from dlakit.native.library import C_PATHS, TWINS, library
+from dlakit.native.paths import kernel_path
 from dlakit.native.twins.dpu import run_operations
 
 _SLACK = 256  # as in c/dpu.h

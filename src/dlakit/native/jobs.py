@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from dlakit.base.arrays import Array, round_up
+from dlakit.base.arrays import Array
 from dlakit.native.layers import Convolution, Layer, Normalization, Pointwise, Pooling
-from dlakit.native.library import C_PATHS
-from dlakit.native.packing import PACKINGS, PLAIN, pack_halves, pack_integers
+from dlakit.native.library import C_PATHS, library
+from dlakit.native.packing import aligned_bytes, pack_halves, pack_integers
 from dlakit.native.settings import Converter, Elementwise, Lut, Operand, Sdp, Stage, Table, signed
+from dlakit.native.staging import Staging, plan_staging
 
 _Words = tuple[int, ...]
 
@@ -21,10 +22,6 @@ _NO_CUBE = (0,) * 10
 _NO_UNIT = (0,) * 12
 _NO_LUT = (0,) * 23
 _UNCONVERTED = 0, 1, 0
-# Kernels read and write up to this many elements past a staged row.
-_ROW_SLACK = 8
-# From this many int8 products on, a sum may not fit in 32 bits.
-_MOST_NARROW_PRODUCTS = 1 << 17
 
 
 def _cube(cube: Array) -> _Words:
@@ -60,7 +57,7 @@ def _elementwise(unit: Elementwise | None) -> _Words:
 
 def _without_skipped_input(layer: Convolution) -> Convolution:
     """A strided 1 x 1 convolution is an unstrided one on fewer pixels, and only those need staging."""
-    if layer.stride == (1, 1) or layer.padding != (0, 0) or layer.weights.values.shape[1:3] != (1, 1):
+    if layer.stride == (1, 1) or layer.padding != (0, 0) or layer.weights.shape[1:3] != (1, 1):
         return layer
     return replace(layer, source=layer.source[:, :: layer.stride[0], :: layer.stride[1]], stride=(1, 1))
 
@@ -74,7 +71,9 @@ class Job:
         match layer:
             case Convolution():
                 layer = _without_skipped_input(layer)
-                details = self._sdp(layer.sdp, layer.source) + self._convolution(layer, path)
+                staged = plan_staging(layer, path)
+                path = staged.path
+                details = self._sdp(layer.sdp, layer.source) + self._convolution(layer, staged)
             case Pointwise():
                 details = self._sdp(layer.sdp, layer.source)
             case Pooling():
@@ -113,30 +112,23 @@ class Job:
                 words += _operand(operand, bits)
         return words + ((1, *self._lut(sdp.ew.lut)) if sdp.ew and sdp.ew.lut else (0, *_NO_LUT))
 
-    def _convolution(self, layer: Convolution, path: str) -> _Words:
-        values = layer.weights.values
-        kernels, kernel_rows, kernel_columns, channels = values.shape
-        wide = values.dtype != np.int8 or values[0].size >= _MOST_NARROW_PRODUCTS
-        packing = PLAIN if wide else PACKINGS[path]
-        rows, columns = layer.padded_size
-        pitch = round_up(columns * channels + _ROW_SLACK, 64)
-        self.scratch_size = rows * pitch * packing.element_size
-        row_step, column_step = layer.dilation[0] * pitch, layer.dilation[1] * channels
-        # Without dilation, a row of a window is one run of the staged input.
-        tap_columns = 1 if layer.dilation[1] == 1 else kernel_columns
-        depth = round_up(kernel_columns // tap_columns * channels, packing.depth)
-        if values.dtype == np.float16:
-            packed, order, nan_weights = layer.weights.form(pack_halves, layer.image_rows)
-            row, column, channel = np.unravel_index(np.maximum(order, 0), values.shape[1:])
+    def _convolution(self, layer: Convolution, staged: Staging) -> _Words:
+        weights, packing = layer.weights, staged.packing
+        kernels, kernel_rows, _, channels = weights.shape
+        self.scratch_size = staged.size
+        row_step, column_step = layer.dilation[0] * staged.pitch, layer.dilation[1] * staged.pixel_pitch
+        if weights.dtype == np.float16:
+            packed, order, nan_weights = weights.form(pack_halves, layer.image_rows)
+            row, column, channel = np.unravel_index(np.maximum(order, 0), weights.shape[1:])
             extra = np.where(order < 0, -1, row * row_step + column * column_step + channel).astype(np.int64)
         else:
-            packed, extra = layer.weights.form(pack_integers, kernel_rows * tap_columns, packing)
+            packed, extra = weights.form(pack_integers, kernel_rows * staged.tap_columns, packing)
             nan_weights = np.array(False)
         return (
             *(channels, kernels, *layer.stride, *layer.padding),
-            *(signed(layer.pad_value, 8 * values.itemsize), layer.truncate % 32, layer.nan_to_zero),
-            *(rows, columns, pitch, packing.element_size),
-            *(kernel_rows, tap_columns, row_step, column_step, depth, wide, bool(nan_weights)),
+            *(signed(layer.pad_value, 8 * weights.dtype.itemsize), layer.truncate % 32, layer.nan_to_zero),
+            *(*layer.padded_size, staged.pitch, staged.pixel_pitch, packing.element_size, packing.flip),
+            *(kernel_rows, staged.tap_columns, row_step, column_step, staged.depth, staged.wide, bool(nan_weights)),
             *(self._address_of(packed), packed[0].nbytes, self._address_of(extra)),
         )
 
@@ -154,3 +146,16 @@ class Job:
             *_converter(layer.output_converter, offset_bits=25 if bits == 8 else 32),
             *self._lut(layer.lut, 38, 8 if layer.source.dtype == np.float16 else 6 if bits == 8 else 7),
         )
+
+
+class JobList:
+    """Jobs that run in order, in one call into C."""
+
+    def __init__(self, jobs: list[Job]) -> None:
+        self._jobs = jobs
+        self._addresses = array("q", [job.address for job in jobs])
+        self._scratch_size = max((job.scratch_size for job in jobs), default=0)
+
+    def run(self, threads: int = 1) -> None:
+        scratch = aligned_bytes(self._scratch_size)
+        library().dlakit_run(*self._addresses.buffer_info(), scratch.ctypes.data, threads)

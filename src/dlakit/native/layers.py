@@ -75,8 +75,8 @@ class Convolution:
 
     def __post_init__(self) -> None:
         _check_cubes(self.source, self.out)
-        kernels, _, columns, channels = self.weights.values.shape
-        _require(self.weights.values.dtype == self.source.dtype, "weights and input must be of one type")
+        kernels, _, columns, channels = self.weights.shape
+        _require(self.weights.dtype == self.source.dtype, "weights and input must be of one type")
         _require(channels <= lanes(self.source), "the input has fewer channels than the weights")
         _require(kernels <= lanes(self.out), "the output has fewer channels than there are kernels")
         _require(all(0 < step < _LARGEST_STEP for step in self.stride + self.dilation), "a step is out of range")
@@ -90,7 +90,7 @@ class Convolution:
         """The rows and columns that the windows cover, padding included."""
         rows, columns = (
             (self.out.shape[1 + axis] - 1) * self.stride[axis]
-            + (self.weights.values.shape[1 + axis] - 1) * self.dilation[axis]
+            + (self.weights.shape[1 + axis] - 1) * self.dilation[axis]
             + 1
             for axis in (0, 1)
         )

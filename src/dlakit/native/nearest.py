@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dlakit.base.arrays import Array, ceil_div, round_up
-from dlakit.native.library import C_PATHS, TWINS, kernel_path, library
+from dlakit.native.library import C_PATHS, TWINS, library
 from dlakit.native.packing import aligned_bytes
+from dlakit.native.paths import kernel_path
 from dlakit.native.twins import nearest as twin
 
 PANEL = 32  # as in c/nearest.h, like the three records below

@@ -1,10 +1,13 @@
 """Weights in the orders that the C kernels read."""
 
+import ctypes
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from dlakit.base.arrays import Array, round_up
+from dlakit.native.library import library
 from dlakit.native.weights import pass_order
 
 _CACHE_LINE = 64
@@ -13,15 +16,24 @@ _BLOCK_KERNELS = 64
 
 
 class Packing(NamedTuple):
-    """Weights lie as [up to `kernels` kernels at a time][`depth` channels at a time][kernel][channel]."""
+    """Weights lie as [up to `group` kernels at a time][four bytes at a time][kernel][byte], or in a group of 1 as they
+    are. Their number is filled up to a multiple of `kernels`, and each of their runs to a multiple of `depth`."""
 
-    kernels: int
+    group: int
     depth: int
     element_size: int
+    kernels: int = _KERNEL_MULTIPLE
+    flip: int = 0  # what the input's bytes are xored with
 
 
-PLAIN = Packing(kernels=1, depth=8, element_size=2)
-PACKINGS = {"portable": PLAIN, "avx2": Packing(16, 2, 2), "avx512-vnni": Packing(_BLOCK_KERNELS, 4, 1)}
+PLAIN = Packing(group=1, depth=8, element_size=2)
+PACKINGS = {
+    "portable": PLAIN,
+    "neon": Packing(group=16, depth=8, element_size=1),
+    "avx2": Packing(group=16, depth=2, element_size=2),
+    "avx512-vnni": Packing(group=_BLOCK_KERNELS, depth=4, element_size=1, flip=0x80),
+    "amx": Packing(group=32, depth=64, element_size=1, kernels=32, flip=0x80),
+}
 
 
 def aligned_bytes(size: int) -> Array:
@@ -40,14 +52,19 @@ def _interleaved(words: Array, group_kernels: int) -> Array:
 
 
 def pack_integers(values: Array, runs: int, packing: Packing) -> tuple[Array, Array]:
-    """Each kernel is cut into `runs`, each filled up with zeros. Also gives what undoes an input offset of 128."""
+    """Each kernel is cut into `runs`, each filled up with zeros. Also gives the sums that undo the input's flip."""
     kernels, depth = len(values), values[0].size // runs
-    shape = round_up(kernels, _KERNEL_MULTIPLE), runs, round_up(depth, packing.depth)
-    padded = np.zeros(shape, f"i{packing.element_size}")
-    padded[:kernels, :, :depth] = values.reshape(kernels, runs, depth)
-    flat = padded.reshape(len(padded), -1)
-    packed = flat if packing is PLAIN else _interleaved(flat.view(np.int32), packing.kernels)
-    return packed, -128 * flat.sum(axis=1, dtype=np.int32)
+    shape = round_up(kernels, packing.kernels), runs, round_up(depth, packing.depth)
+    totals = np.zeros(shape[0], np.int32)
+    if packing is PLAIN:
+        packed = np.zeros(shape, np.int16)
+        packed[:kernels, :, :depth] = values.reshape(kernels, runs, depth)
+    else:
+        packed = aligned_bytes(math.prod(shape) * packing.element_size).reshape(shape[0], -1)
+        source = values.ctypes.data, kernels, runs, depth
+        destination = packed.ctypes.data, shape[0], shape[2], packing.group, packing.element_size, totals.ctypes.data
+        library().dlakit_pack_weights((ctypes.c_int64 * 10)(*source, *destination))
+    return packed, -packing.flip * totals
 
 
 def pack_halves(values: Array, image_rows: int) -> tuple[Array, Array, Array]:

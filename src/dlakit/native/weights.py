@@ -4,22 +4,35 @@ import threading
 from collections.abc import Callable, Hashable
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from dlakit.base.arrays import Array, ceil_div, round_up
+from dlakit.base.arrays import Array, Shape, ceil_div, round_up
 
 PRODUCTS_PER_PASS = 64
 
 
 class Weights:
-    """A copy of weights of shape (kernels, rows, columns, channels). Layers that share it share its packed forms."""
+    """Weights of shape (kernels, rows, columns, channels). Layers that share them share their packed forms."""
 
-    def __init__(self, values: Array) -> None:
-        if values.ndim != 4 or not values.size:
+    def __init__(self, shape: Shape, dtype: DTypeLike, read: Callable[[], Array]) -> None:
+        """`read` gives the values. It is called whenever a form is made, so that nothing but the forms is kept."""
+        if len(shape) != 4 or not all(shape):
             raise ValueError("weights have four axes, none of them empty")
-        self.values = np.array(values, order="C")
-        self.values.flags.writeable = False
+        self.shape, self.dtype, self._read = shape, np.dtype(dtype), read
         self._forms: dict[Hashable, tuple[Array, ...]] = {}
         self._lock = threading.Lock()
+
+    @classmethod
+    def of(cls, values: Array) -> "Weights":
+        """A copy of an array."""
+        return cls(values.shape, values.dtype, values.copy().view)
+
+    @property
+    def values(self) -> Array:
+        values = np.ascontiguousarray(self._read())
+        if (values.shape, values.dtype) != (self.shape, self.dtype):
+            raise ValueError("the weights are not of the shape and type that were promised")
+        return values
 
     def form(self, pack: Callable[..., tuple[Array, ...]], *arguments: Hashable) -> tuple[Array, ...]:
         """`pack(values, *arguments)`, worked out once."""

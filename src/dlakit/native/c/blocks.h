@@ -1,29 +1,70 @@
-/* Convolution and SDP work on a block at a time: up to 64 channels of up to 56 pixels, which stays in the L1 cache. */
+/* Convolution and SDP work on a block at a time: up to 64 channels of up to 64 pixels, which stays in the L1 cache. */
 #pragma once
 
 #include "jobs.h"
 
 #define BLOCK_CHANNELS 64
-#define BLOCK_PIXELS 56
-/* Vector code takes this many pixels at once. Lists of pixels are filled up to a multiple by repeating the last. */
-#define PIXEL_GROUP 7
+#define BLOCK_PIXELS 64
+#define BLOCK_RUNS 32
+#define RUN_PIXELS 8
 #define PRODUCTS_PER_PASS 64
+#define CACHE_LINE 64
 
-/* Where a block's part of a cube lies: an element is at channels[c] + pixels[p]. */
+/* A number added to this is rounded to a whole one, which is then found in the low bits. */
+#define ROUNDER 0x1.8p52
+#define FLOAT_ROUNDER 0x1.8p23f
+#define FLOAT_ROUNDER_BITS 0x4B400000
+
+/* Up to eight pixels that follow one another in every cube, and in a block's sums from `row` on. */
 typedef struct {
-    Word type;
+    int row, count;
+    Word y, x;
+} Run;
+
+typedef struct {
+    int count, rows;
+    Run runs[BLOCK_RUNS];
+} Pixels;
+
+/* The pixels that are still to come. Where no cube has gaps between its lines, they are all one line. */
+typedef struct {
+    Word y, x, width, left;
+} Walk;
+
+/* Where a block's part of a cube, or its sums, lie. */
+typedef struct {
+    Word type, row_stride, line_stride, pixel_stride, step;
     char *channels[BLOCK_CHANNELS];
-    ptrdiff_t pixels[BLOCK_PIXELS];
 } Stream;
 
+/* The usual SDP in few steps: a bias, a factor, perhaps a residual, the converter, and limits. See scaling.c. */
 typedef struct {
+    _Alignas(64) double factors[BLOCK_CHANNELS];
+    _Alignas(64) int32_t biases[BLOCK_CHANNELS];
+    double rounder; /* less the converter's offset */
+    float scale;
+    int has_residual, residual_shift;
+    int by_surface; /* atoms have eight channels, not a multiple of sixteen */
+    int8_t low, high;
+} Scaling;
+
+typedef struct {
+    Scaling scaling;
+    int scaled; /* `scaling` holds for these channels, and the sums include its biases */
+    int vectors;
     const Sdp *sdp;
-    int channels, pixels;
+    int channels;
+    const Pixels *pixels;
     Word truncate; /* a right shift that the input is still owed */
     Stream in, out;
     Stream streams[OPERANDS];                   /* per-element operands */
     double constants[OPERANDS][BLOCK_CHANNELS]; /* the others; 1 for an absent multiplier */
 } Block;
+
+/* The weights that are needed next, which are fetched a little at each step while others are multiplied. */
+typedef struct {
+    Word address, end, step;
+} Prefetch;
 
 /* One block of a convolution, before SDP. */
 typedef struct {
@@ -33,7 +74,8 @@ typedef struct {
     int pixels, kernels;      /* kernels are a multiple of 16 */
     const char *weights;
     Word first_kernel;
-    const char *prefetch; /* the weights that come next, or NULL */
+    const int32_t *initial; /* what int8 sums start from */
+    Prefetch *prefetch;
     int32_t (*sums)[BLOCK_CHANNELS];
 } Products;
 
@@ -47,26 +89,57 @@ typedef struct {
     int32_t exponents[BLOCK_CHANNELS];
 } Pass;
 
-/* What each instruction set does in its own way. */
+/* What each instruction set does in its own way. Where one of the last three is NULL, general code does the work. */
 typedef struct {
     void (*multiply_int8)(const Products *);
-    void (*finish_int8)(const Block *); /* BS, BN and the converter; NULL leaves them to the general code */
     void (*multiply_fp16)(Pass *);
+    void (*finish_in_steps)(const Block *); /* BS, BN and the converter to int8 */
+    void (*finish_scaled)(const Block *);
+    /* Stages the first channels of a line of int8, if its layout suits. Without `row`, only says how many. */
+    Word (*stage_bulk)(const Job *job, char *row, Word line, Word width);
 } Path;
 
-extern const Path portable_path, avx2_path, avx512_vnni_path;
+extern const Path portable_path, neon_path, avx2_path, avx512_vnni_path;
 
 const Path *path_of(const Job *job);
-void multiply_int16(const Products *products);
 void multiply_halves(const Products *products, const Path *path);
+void convolve_on_tiles(const Job *job, const char *scratch, Share share, const Job *next);
 
-/* Blocks are numbered channels first. This is how many there are for the same channels. */
-INLINE Word pixel_blocks(const Cube *out) { return ceil_div(out->height * out->width, BLOCK_PIXELS); }
-INLINE Word block_count(const Cube *out) { return ceil_div(lanes(out), BLOCK_CHANNELS) * pixel_blocks(out); }
+INLINE Word offset_of(const Stream *stream, const Run *run) {
+    return run->row * stream->row_stride + run->y * stream->line_stride + run->x * stream->pixel_stride;
+}
 
-void list_pixels(ptrdiff_t *offsets, const Cube *out, Word index, Word line_stride, Word pixel_stride);
-void select_channels(Block *block, const Job *job, Word first);
-void select_pixels(Block *block, const Job *job, Word index);
+INLINE char *place_of(const Stream *stream, int channel, const Run *run, int pixel) {
+    return stream->channels[channel] + offset_of(stream, run) + pixel * stream->step;
+}
 
-typedef void Finish(const Block *);
-Finish *finisher(const Job *job);
+/* Moves up to `most` pixels from the walk to the list, as a run that starts at `row`. */
+INLINE int take_run(Pixels *pixels, Walk *walk, int row, int most) {
+    int count = (int)MIN(MIN(most, RUN_PIXELS), MIN(walk->left, walk->width - walk->x));
+    pixels->runs[pixels->count++] = (Run){row, count, walk->y, walk->x};
+    walk->left -= count;
+    if ((walk->x += count) == walk->width) walk->x = 0, walk->y++;
+    return count;
+}
+
+/* The bytes from one window of the staged input to the next in its line, and to the one below. */
+INLINE Word window_step(const Convolution *layer) { return layer->stride_x * layer->pixel_pitch * layer->element_size; }
+INLINE Word window_line(const Convolution *layer) { return layer->stride_y * layer->pitch * layer->element_size; }
+
+/* A layer's outputs are taken channels first, `group` at a time. These are the groups that a share has a part in. */
+typedef struct {
+    Word first, end;
+} Range;
+
+Range shared_channels(const Job *job, Share share, Word group);
+Walk shared_pixels(const Job *job, Share share, Word group, Word first);
+void take_pixels(Pixels *pixels, Walk *walk);
+
+void select_channels(Block *block, const Job *job, Word first, int most);
+void select_sums(Block *block, int32_t *sums, int row_channels);
+int prepare_scaling(Scaling *scaling, const Block *block, const Job *job);
+void initial_sums(int32_t *initial, const Block *block, const Convolution *layer, Word first, int kernels);
+Prefetch weights_after(const Job *job, Word first, Word group, const Job *next);
+
+void finish(const Block *block, const Path *path);
+void finish_by_element(const Block *block);

@@ -1,90 +1,8 @@
-/* Convolution: copy the input into a padded, channels-last form, then multiply and finish block by block. */
+/* Convolution of a staged input: multiply and finish, block by block. */
 #include "blocks.h"
 #include "numbers.h"
 
-/* The byte multipliers of AVX-512 want unsigned input; the sums start from a value that takes this back. */
-#define TO_UNSIGNED 0x8080808080808080u
-#define PIXELS_PER_SWEEP 16
-
-INLINE void stage_element(char *place, Word element_size, int32_t value) {
-    store(place, element_size == 1 ? INT8 : INT16, element_size == 1 ? value ^ 0x80 : value);
-}
-
-static void stage_padding(const Convolution *layer, char *place, Word pixels) {
-    Word count = pixels * layer->channels;
-    if (layer->element_size == 1)
-        memset(place, (uint8_t)(layer->pad_value ^ 0x80), (size_t)count);
-    else
-        for (Word i = 0; i < count; i++) ((int16_t *)place)[i] = (int16_t)layer->pad_value;
-}
-
-INLINE void stage_eight(char *place, Word element_size, const char *source) {
-    if (element_size == 1) {
-        uint64_t bytes;
-        memcpy(&bytes, source, sizeof bytes);
-        bytes ^= TO_UNSIGNED;
-        memcpy(place, &bytes, sizeof bytes);
-    } else {
-        int8_t bytes __attribute__((vector_size(8)));
-        typedef int16_t Widened __attribute__((vector_size(16)));
-        memcpy(&bytes, source, sizeof bytes);
-        Widened widened = __builtin_convertvector(bytes, Widened);
-        memcpy(place, &widened, sizeof widened);
-    }
-}
-
-/* The last run of a pixel may spill into the next pixel or the row's slack, so it is written first. */
-INLINE void stage_runs(const Cube *source, Word channels, Word element_size, char *row, Word line, Word width) {
-    const Word step = channels * element_size, pixel_stride = source->pixel_stride, last = (channels - 1) / 8 * 8;
-    const Word atom = source->atom, surface_stride = source->surface_stride, last_lane = last % atom;
-    const char *last_surface = channel_start(source, last - last_lane) + line;
-    for (Word x = 0; x < width; x += PIXELS_PER_SWEEP) {
-        Word count = MIN(PIXELS_PER_SWEEP, width - x), lane = last_lane;
-        const char *surface = last_surface + x * pixel_stride;
-        for (Word channel = last; channel >= 0; channel -= 8, lane -= 8) {
-            if (lane < 0) lane = atom - 8, surface -= surface_stride;
-            char *to = row + x * step + channel * element_size;
-            _Pragma("GCC unroll 4") for (Word i = 0; i < count; i++)
-                stage_eight(to + i * step, element_size, surface + lane + i * pixel_stride);
-        }
-    }
-}
-
-static void stage_row(const Job *job, char *row, Word line, Word width) {
-    const Convolution *layer = &job->convolution;
-    const Cube source = job->source;
-    const Word channels = layer->channels, size = layer->element_size;
-    if (source.type == INT8 && runs_of_eight(&source)) {
-        if (size == 1)
-            stage_runs(&source, channels, 1, row, line, width);
-        else
-            stage_runs(&source, channels, 2, row, line, width);
-        return;
-    }
-    for (Word channel = 0; channel < channels; channel++) {
-        const char *from = channel_start(&source, channel) + line;
-        for (Word x = 0; x < width; x++) {
-            int32_t value = load(from + x * source.pixel_stride, source.type);
-            if (source.type == FP16) value = (int32_t)flush_nan(HALF, (Float)value, layer->nan_to_zero);
-            stage_element(row + (x * channels + channel) * size, size, value);
-        }
-    }
-}
-
-void stage_input(const Job *job, char *scratch, Share share) {
-    const Convolution *layer = &job->convolution;
-    Word step = layer->channels * layer->element_size, left = MIN(layer->left, layer->columns);
-    for (Word index = share_start(share, layer->rows); index < share_end(share, layer->rows); index++) {
-        char *row = scratch + index * layer->pitch * layer->element_size;
-        Word y = index - layer->top;
-        Word width = y >= 0 && y < job->source.height ? MIN(job->source.width, layer->columns - left) : 0;
-        stage_padding(layer, row, left);
-        if (width) stage_row(job, row + left * step, y * job->source.line_stride, width);
-        stage_padding(layer, row + (left + width) * step, layer->columns - left - width);
-    }
-}
-
-void multiply_int16(const Products *products) {
+static void multiply_int16(const Products *products) {
     const Convolution *layer = products->layer;
     for (int pixel = 0; pixel < products->pixels; pixel++) {
         const int16_t *weights = (const int16_t *)products->weights;
@@ -110,40 +28,66 @@ static void multiply_block(const Job *job, const Products *products) {
         path_of(job)->multiply_int8(products);
 }
 
-void convolve(const Job *job, const char *scratch, Share share) {
-    const Convolution *layer = &job->convolution;
-    const Cube *out = &job->out;
-    _Alignas(64) int32_t sums[BLOCK_PIXELS][BLOCK_CHANNELS];
-    ptrdiff_t windows[BLOCK_PIXELS];
-    Block block;
-    Finish *finish = finisher(job);
-    Products products = {.layer = layer, .input = scratch, .windows = windows, .sums = sums};
-    block.truncate = layer->wide ? 0 : layer->truncate;
-    block.in.type = INT32;
-    for (int channel = 0; channel < BLOCK_CHANNELS; channel++) block.in.channels[channel] = (char *)&sums[0][channel];
+static Word packed_kernels(const Convolution *layer) { return ceil_div(layer->kernels, 16) * 16; }
 
-    Word across = pixel_blocks(out), start = share_start(share, block_count(out)),
-         end = share_end(share, block_count(out));
-    Word packed_kernels = ceil_div(layer->kernels, 16) * 16;
-    for (Word number = start; number < end; number++) {
-        Word first = number / across * BLOCK_CHANNELS, index = number % across;
-        products.prefetch = NULL;
-        if (number == start || index == 0) {
-            select_channels(&block, job, first);
-            products.first_kernel = first;
-            products.kernels = (int)MAX(0, MIN(BLOCK_CHANNELS, packed_kernels - first));
-            products.weights = AT(layer->weights + first * layer->bytes_per_kernel);
-            if (products.kernels < block.channels) memset(sums, 0, sizeof sums);
+/* Fills `initial` for the block's channels and for `kernels`, whichever are more. */
+void initial_sums(int32_t *initial, const Block *block, const Convolution *layer, Word first, int kernels) {
+    memset(initial, 0, BLOCK_CHANNELS * sizeof *initial);
+    if (!layer->wide && kernels) memcpy(initial, (const int32_t *)AT(layer->extra) + first, kernels * sizeof *initial);
+    /* Sums wrap on the way, as the multipliers' own do. */
+    for (int channel = 0; block->scaled && channel < block->channels; channel++)
+        initial[channel] = (int32_t)((uint32_t)initial[channel] + (uint32_t)block->scaling.biases[channel]);
+}
+
+/* As many bytes as a group of kernels has, from the next group or else from the next convolution. */
+Prefetch weights_after(const Job *job, Word first, Word group, const Job *next) {
+    const Convolution *layer = &job->convolution;
+    const Word most = group * layer->bytes_per_kernel;
+    first += group;
+    if (first >= layer->kernels) {
+        if (!next) return (Prefetch){0};
+        layer = &next->convolution, first = 0;
+    }
+    Word address = layer->weights + first * layer->bytes_per_kernel;
+    return (Prefetch){address, address + MIN(most, (layer->kernels - first) * layer->bytes_per_kernel), 0};
+}
+
+static void list_windows(ptrdiff_t *windows, const Pixels *pixels, const Convolution *layer) {
+    const Word line = window_line(layer), step = window_step(layer);
+    for (const Run *run = pixels->runs; run < pixels->runs + pixels->count; run++)
+        UNROLLED (int i = 0; i < RUN_PIXELS; i++) windows[run->row + i] = run->y * line + (run->x + i) * step;
+}
+
+void convolve(const Job *job, const char *scratch, Share share, const Job *next) {
+    const Convolution *layer = &job->convolution;
+    _Alignas(64) int32_t sums[BLOCK_PIXELS + RUN_PIXELS][BLOCK_CHANNELS], initial[BLOCK_CHANNELS];
+    ptrdiff_t windows[BLOCK_PIXELS + RUN_PIXELS];
+    Block block;
+    Pixels pixels;
+    Prefetch prefetch;
+    Products products = {
+        .layer = layer, .input = scratch, .windows = windows, .initial = initial, .prefetch = &prefetch, .sums = sums};
+    Range channels = shared_channels(job, share, BLOCK_CHANNELS);
+    block.pixels = &pixels;
+    select_sums(&block, sums[0], BLOCK_CHANNELS);
+    for (Word first = channels.first; first < channels.end; first += BLOCK_CHANNELS) {
+        Walk walk = shared_pixels(job, share, BLOCK_CHANNELS, first);
+        select_channels(&block, job, first, BLOCK_CHANNELS);
+        products.first_kernel = first;
+        products.kernels = (int)MAX(0, MIN(BLOCK_CHANNELS, packed_kernels(layer) - first));
+        products.weights = AT(layer->weights + first * layer->bytes_per_kernel);
+        initial_sums(initial, &block, layer, first, products.kernels);
+        if (products.kernels < block.channels)
+            for (int row = 0; row < BLOCK_PIXELS; row++) memcpy(sums[row], initial, sizeof initial);
+        prefetch = weights_after(job, first, BLOCK_CHANNELS, next);
+        /* Six pixels take a step for each 256 bytes of weights. */
+        prefetch.step = MIN(CACHE_LINE, ceil_div(6 * 256, MAX(walk.left, 1)));
+        while (walk.left) {
+            take_pixels(&pixels, &walk);
+            list_windows(windows, &pixels, layer);
+            products.pixels = pixels.rows;
+            if (products.kernels) multiply_block(job, &products);
+            finish(&block, path_of(job));
         }
-        if (index == across - 1 && first + BLOCK_CHANNELS < packed_kernels)
-            products.prefetch = products.weights + BLOCK_CHANNELS * layer->bytes_per_kernel;
-        select_pixels(&block, job, index);
-        products.pixels = block.pixels;
-        for (int pixel = 0; pixel < BLOCK_PIXELS; pixel++)
-            block.in.pixels[pixel] = MIN(pixel, products.pixels - 1) * (int)sizeof sums[0];
-        list_pixels(windows, out, index, layer->stride_y * layer->pitch * layer->element_size,
-                    layer->stride_x * layer->channels * layer->element_size);
-        if (products.kernels) multiply_block(job, &products);
-        finish(&block);
     }
 }

@@ -6,8 +6,9 @@
 #include <string.h>
 
 /* Raise this with LAYOUT in library.py whenever a record changes, so that an old build is noticed. */
-#define LAYOUT 1
+#define LAYOUT 2
 
+#define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 /* A short loop of constant length that must vanish, so that the arrays it indexes can live in registers. */
 #ifdef __clang__
@@ -17,6 +18,7 @@
 #endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define EVERY_BYTE 0x0101010101010101u
 #define AT(address) ((char *)(intptr_t)(address))
 
 typedef int64_t Word;
@@ -24,7 +26,7 @@ typedef int64_t Word;
 enum { INT8, INT16, FP16, UINT8, UINT16, INT32 };
 enum { ABSENT, NUMBER, PER_CHANNEL, PER_ELEMENT };
 enum { MAXIMUM, MINIMUM, SUM, EQUAL };
-enum { PORTABLE, AVX2, AVX512_VNNI };
+enum { PORTABLE, NEON, AVX2, AVX512_VNNI, AMX };
 enum { CONVOLUTION, POINTWISE, POOLING, NORMALIZATION };
 
 typedef struct {
@@ -76,16 +78,18 @@ typedef struct {
     Lut lut;
 } Sdp;
 
-/* The input is first copied, with its padding, to rows of `pitch` elements that hold [column][channel]. A window is
- * then `tap_rows` x `tap_columns` runs of `depth` elements. */
+/* The input is first copied, with its padding, to rows of `pitch` elements, with a pixel's channels side by side at
+ * every `pixel_pitch`. A window is then `tap_rows` x `tap_columns` runs of `depth` elements. */
 typedef struct {
     Word channels, kernels, stride_y, stride_x, top, left, pad_value, truncate, nan_to_zero;
-    Word rows, columns, pitch, element_size;
+    Word rows, columns, pitch, pixel_pitch, element_size;
+    Word flip; /* 0x80 where the multipliers want unsigned bytes */
     Word tap_rows, tap_columns, row_step, column_step, depth;
     Word wide; /* sums may pass 32 bits */
     Word nan_weights;
     Word weights, bytes_per_kernel;
-    Word extra; /* AVX-512: the sums to start from. fp16: each multiplier's offset in the window, or -1 */
+    Word extra; /* int8: the sums to start from, which undo the flip. fp16: each multiplier's offset in the window, or
+                   -1 */
 } Convolution;
 
 typedef struct {
@@ -153,7 +157,7 @@ INLINE void store(char *place, Word type, int64_t value) {
 }
 
 void stage_input(const Job *job, char *scratch, Share share);
-void convolve(const Job *job, const char *scratch, Share share);
+void convolve(const Job *job, const char *scratch, Share share, const Job *next);
 void pointwise(const Job *job, Share share);
 void pool(const Job *job, Share share);
 void normalize(const Job *job, Share share);

@@ -1,11 +1,9 @@
 /* The entry points of the search for nearest points. Each works on one block of rows, in the caller's thread. */
 #include "nearest.h"
 
-#define EXPORT __attribute__((visibility("default")))
-
 static const NearestPath *chosen(Word path) {
 #ifdef __x86_64__
-    if (path != PORTABLE) return path == AVX2 ? &nearest_avx2 : &nearest_avx512;
+    if (path >= AVX2) return path == AVX2 ? &nearest_avx2 : &nearest_avx512;
 #endif
     (void)path;
     return &nearest_portable;

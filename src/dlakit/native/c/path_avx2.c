@@ -1,6 +1,6 @@
 /* AVX2 with FMA. Its byte multiply-add saturates, so input and weights are widened to 16 bits beforehand.
  * Weights lie as [16 kernels at a time][pair of channels][kernel][2]. */
-#include "jobs.h"
+#include "blocks.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -37,7 +37,43 @@ TARGET INLINE void vector_store_low_bytes(char *place, Doubles values) {
     memcpy(place, &bytes, sizeof bytes);
 }
 
+typedef struct {
+    Doubles factors[2], rounder;
+    __m256 scale;
+    __m256i residual_shift;
+    __m128i low, high;
+} Constants;
+
+TARGET INLINE Constants constants_of(const Scaling *scaling, int channel) {
+    return (Constants){{vector_load(&scaling->factors[channel]), vector_load(&scaling->factors[channel + 4])},
+                       vector_of(scaling->rounder),
+                       _mm256_set1_ps(scaling->scale),
+                       _mm256_set1_epi32(scaling->residual_shift),
+                       _mm_set1_epi8(scaling->low),
+                       _mm_set1_epi8(scaling->high)};
+}
+
+TARGET INLINE void scale_eight(const Constants *constants, const int32_t *sums, const int has_residual,
+                               const char *from, char *to) {
+    __m256 halves[2];
+    UNROLLED (int half = 0; half < 2; half++) {
+        Doubles values = vector_from_int32((const char *)(sums + 4 * half));
+        halves[half] = _mm256_castpd_ps(vector_fma(values, constants->factors[half], constants->rounder));
+    }
+    __m256i units = _mm256_permute4x64_epi64(_mm256_castps_si256(_mm256_shuffle_ps(halves[0], halves[1], 0x88)), 0xD8);
+    if (has_residual) {
+        __m256i residual = _mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from));
+        units = _mm256_add_epi32(units, _mm256_sllv_epi32(residual, constants->residual_shift));
+    }
+    __m256 rounded = _mm256_fmadd_ps(_mm256_cvtepi32_ps(units), constants->scale, _mm256_set1_ps(FLOAT_ROUNDER));
+    __m256i words = _mm256_sub_epi32(_mm256_castps_si256(rounded), _mm256_set1_epi32(FLOAT_ROUNDER_BITS));
+    __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+    __m128i bytes = _mm_max_epi8(_mm_packs_epi16(shorts, shorts), constants->low);
+    _mm_storel_epi64((void *)to, _mm_min_epi8(bytes, constants->high));
+}
+
 #include "half_pass.h"
+#include "scaled_by_eights.h"
 #include "vector_sdp.h"
 
 #define TILE_PIXELS 5
@@ -56,7 +92,8 @@ TARGET INLINE void multiply_tile(const Products *products, int first, int kernel
     __m256i low[TILE_PIXELS], high[TILE_PIXELS];
     UNROLLED (int p = 0; p < pixels; p++) {
         windows[p] = products->input + products->windows[first + p];
-        low[p] = high[p] = _mm256_setzero_si256();
+        low[p] = _mm256_load_si256((const __m256i *)&products->initial[kernel]);
+        high[p] = _mm256_load_si256((const __m256i *)&products->initial[kernel + 8]);
     }
     for (Word row = 0; row < layer->tap_rows; row++)
         for (Word column = 0; column < layer->tap_columns; column++) {
@@ -86,5 +123,5 @@ TARGET static void multiply_int8(const Products *products) {
     }
 }
 
-const Path avx2_path = {multiply_int8, finish_int8, multiply_fp16};
+const Path avx2_path = {multiply_int8, multiply_fp16, finish_in_steps, finish_scaled, NULL};
 #endif

@@ -2,9 +2,8 @@
 #include "jobs.h"
 
 #ifdef __x86_64__
-#include <immintrin.h>
+#include "scaled_avx512.h"
 
-#define TARGET __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,avx512vnni,fma")))
 #define LANES 8
 typedef __m512d Doubles;
 
@@ -39,8 +38,6 @@ TARGET INLINE void vector_store_low_bytes(char *place, Doubles values) {
 
 #define TILE_PIXELS 6
 #define TILE_VECTORS 4
-/* So many tiles share the prefetching of the next weights: faster, and memory could not keep up. */
-#define PREFETCHING_TILES 8
 
 /* With the intrinsic, GCC copies every sum to another register and back on each step. */
 TARGET INLINE __m512i add_products(__m512i sum, __m512i data, __m512i weights) {
@@ -48,14 +45,14 @@ TARGET INLINE __m512i add_products(__m512i sum, __m512i data, __m512i weights) {
     return sum;
 }
 
-TARGET INLINE void multiply_tile(const Products *products, int tile, int first, const int pixels, const int vectors) {
+TARGET INLINE void multiply_tile(const Products *products, int first, const int pixels, const int vectors) {
     const Convolution *layer = products->layer;
     const __m512i *weights = (const __m512i *)products->weights;
-    const int32_t *initial = (const int32_t *)AT(layer->extra) + products->first_kernel;
-    const int prefetching = products->prefetch && tile < PREFETCHING_TILES;
-    const Word ahead_step = prefetching ? 4 * BLOCK_CHANNELS / PREFETCHING_TILES : 0;
-    Word ahead = (intptr_t)(prefetching ? products->prefetch : products->weights);
-    ahead += tile * ahead_step * layer->bytes_per_kernel / 4;
+    const int32_t *initial = products->initial;
+    Prefetch *prefetch = products->prefetch;
+    const int prefetching = prefetch->address < prefetch->end;
+    const Word ahead_step = prefetching ? prefetch->step : 0;
+    Word ahead = prefetching ? prefetch->address : (intptr_t)weights;
 
     const char *windows[TILE_PIXELS];
     __m512i sums[TILE_PIXELS][TILE_VECTORS];
@@ -76,6 +73,7 @@ TARGET INLINE void multiply_tile(const Products *products, int tile, int first, 
                 }
             }
         }
+    if (prefetching) prefetch->address = ahead;
     UNROLLED (int p = 0; p < pixels; p++)
         UNROLLED (int v = 0; v < vectors; v++) _mm512_store_si512(&products->sums[first + p][16 * v], sums[p][v]);
 }
@@ -86,12 +84,12 @@ TARGET INLINE void multiply_tiles(const Products *products, const int vectors) {
     for (int tile = 0, first = 0; tile < tiles; tile++) {
         int pixels = least + (tile < longer);
         switch (pixels) {
-        case 1: multiply_tile(products, tile, first, 1, vectors); break;
-        case 2: multiply_tile(products, tile, first, 2, vectors); break;
-        case 3: multiply_tile(products, tile, first, 3, vectors); break;
-        case 4: multiply_tile(products, tile, first, 4, vectors); break;
-        case 5: multiply_tile(products, tile, first, 5, vectors); break;
-        default: multiply_tile(products, tile, first, 6, vectors);
+        case 1: multiply_tile(products, first, 1, vectors); break;
+        case 2: multiply_tile(products, first, 2, vectors); break;
+        case 3: multiply_tile(products, first, 3, vectors); break;
+        case 4: multiply_tile(products, first, 4, vectors); break;
+        case 5: multiply_tile(products, first, 5, vectors); break;
+        default: multiply_tile(products, first, 6, vectors);
         }
         first += pixels;
     }
@@ -106,5 +104,59 @@ TARGET static void multiply_int8(const Products *products) {
     }
 }
 
-const Path avx512_vnni_path = {multiply_int8, finish_int8, multiply_fp16};
+TARGET static void finish_scaled(const Block *block) {
+    const Constants constants = constants_of(&block->scaling);
+    for (int channel = 0; channel < block->channels; channel += 16)
+        for (const Run *run = block->pixels->runs; run < block->pixels->runs + block->pixels->count; run++) {
+            const Word step = BLOCK_CHANNELS * sizeof(int32_t);
+            scale_run(&constants, block, run, channel, block->in.channels[channel] + run->row * step, step);
+        }
+}
+
+/* From eight surfaces of up to eight pixels, to as many pixels of 64 channels. */
+TARGET INLINE void stage_square(char *to, Word step, const char *from, Word surface_stride, int pixels, __m512i flip) {
+    __m512i a[8], b[8];
+    UNROLLED (int i = 0; i < 8; i++) a[i] = _mm512_maskz_loadu_epi64((1 << pixels) - 1, from + i * surface_stride);
+    UNROLLED (int i = 0; i < 4; i++) {
+        b[i] = _mm512_unpacklo_epi64(a[2 * i], a[2 * i + 1]);
+        b[i + 4] = _mm512_unpackhi_epi64(a[2 * i], a[2 * i + 1]);
+    }
+    UNROLLED (int i = 0; i < 4; i++) {
+        a[i] = _mm512_shuffle_i64x2(b[2 * i], b[2 * i + 1], 0x88);
+        a[i + 4] = _mm512_shuffle_i64x2(b[2 * i], b[2 * i + 1], 0xDD);
+    }
+    UNROLLED (int i = 0; i < 4; i++) {
+        b[i] = _mm512_shuffle_i64x2(a[2 * i], a[2 * i + 1], 0x88);
+        b[i + 4] = _mm512_shuffle_i64x2(a[2 * i], a[2 * i + 1], 0xDD);
+    }
+    UNROLLED (int i = 0; i < 8; i++)
+        if (i < pixels) _mm512_storeu_si512(to + i * step, _mm512_xor_si512(b[i], flip));
+}
+
+TARGET static Word stage_bulk(const Job *job, char *row, Word line, Word width) {
+    const Cube source = job->source;
+    const Word step = job->convolution.pixel_pitch, channels = job->convolution.channels / 64 * 64;
+    const __m512i flip = _mm512_set1_epi8((char)job->convolution.flip);
+    if (source.atom != 32 && (source.atom != 8 || source.pixel_stride != 8)) return 0;
+    const char *from = AT(source.address) + line;
+    for (Word channel = 0; row && channel < channels; channel += 64) {
+        if (source.atom == 8) {
+            for (Word x = 0; x < width; x += 8)
+                stage_square(row + x * step + channel, step, from + 8 * x, source.surface_stride,
+                             (int)MIN(8, width - x), flip);
+            from += 8 * source.surface_stride;
+        } else {
+            for (Word x = 0; x < width; x++) {
+                const char *atom = from + x * source.pixel_stride;
+                __m512i both = _mm512_inserti64x4(_mm512_castsi256_si512(_mm256_loadu_si256((const void *)atom)),
+                                                  _mm256_loadu_si256((const void *)(atom + source.surface_stride)), 1);
+                _mm512_storeu_si512(row + x * step + channel, _mm512_xor_si512(both, flip));
+            }
+            from += 2 * source.surface_stride;
+        }
+    }
+    return channels;
+}
+
+const Path avx512_vnni_path = {multiply_int8, multiply_fp16, finish_in_steps, finish_scaled, stage_bulk};
 #endif

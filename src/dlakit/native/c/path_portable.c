@@ -1,6 +1,13 @@
 /* Plain C, for any processor. Input and weights are 16 bits wide, and each kernel's weights lie together. */
 #define TARGET
 #include "half_pass.h"
+#ifdef __aarch64__
+#include "sdp_neon.h"
+#else
+/* Vector code for SDP needs a fused multiply-add. */
+#define finish_in_steps NULL
+#define finish_scaled NULL
+#endif
 
 #define TILE_KERNELS 4
 
@@ -18,8 +25,9 @@ static void multiply_int8(const Products *products) {
                     for (Word i = 0; i < depth; i++)
                         for (int k = 0; k < TILE_KERNELS; k++) sums[k] += data[i] * weights[k * size + i];
                 }
-            for (int k = 0; k < TILE_KERNELS; k++) products->sums[pixel][kernel + k] = sums[k];
+            for (int k = 0; k < TILE_KERNELS; k++)
+                products->sums[pixel][kernel + k] = products->initial[kernel + k] + sums[k];
         }
 }
 
-const Path portable_path = {multiply_int8, NULL, multiply_fp16};
+const Path portable_path = {multiply_int8, multiply_fp16, finish_in_steps, finish_scaled, NULL};

@@ -1,6 +1,10 @@
 /* PDP: each window is reduced along its rows, and then down the column of results. */
 #include "numbers.h"
 
+/* Bytes of a line that are compared at a time. */
+#define STRETCH 2048
+#define LARGEST_WINDOW 8
+
 typedef int8_t Bytes __attribute__((vector_size(8)));
 typedef int16_t Shorts __attribute__((vector_size(16)));
 
@@ -21,18 +25,12 @@ INLINE Shorts load_eight(const char *place) {
     return __builtin_convertvector(bytes, Shorts);
 }
 
-INLINE void pool_eight(const Pooling *layer, const Window *window, const char *from, char *to, const int method) {
-    Shorts result = method == SUM ? (Shorts){0} : load_eight(from);
+static void average_eight(const Pooling *layer, const Window *window, const char *from, char *to) {
+    Shorts sums = {0};
     for (Word row = 0; row < window->rows; row++)
-        for (Word column = 0; column < window->columns; column++) {
-            Shorts next = load_eight(from + row * window->line_stride + column * window->pixel_stride);
-            Shorts better = method == MAXIMUM ? next > result : next < result;
-            result = method == SUM ? result + next : (next & better) | (result & ~better);
-        }
-    if (method == SUM)
-        for (int lane = 0; lane < 8; lane++) result[lane] = (int16_t)average(layer, window, result[lane]);
-    Bytes bytes = __builtin_convertvector(result, Bytes);
-    memcpy(to, &bytes, sizeof bytes);
+        for (Word column = 0; column < window->columns; column++)
+            sums += load_eight(from + row * window->line_stride + column * window->pixel_stride);
+    for (int lane = 0; lane < 8; lane++) to[lane] = (char)average(layer, window, sums[lane]);
 }
 
 static int64_t pool_integer(const Pooling *layer, const Window *window, const char *from, Word type) {
@@ -75,7 +73,7 @@ static Float pool_float(const Pooling *layer, const Window *window, const char *
 static void pool_row(const Job *job, Word surface, Word y) {
     const Pooling layer = job->pooling;
     const Cube source = job->source, out = job->out;
-    int in_eights = source.type == INT8 && runs_of_eight(&source) && runs_of_eight(&out);
+    int in_eights = source.type == INT8 && layer.method == SUM && runs_of_eight(&source) && runs_of_eight(&out);
     Word top = y * layer.stride_y - layer.top;
     Window window = {.line_stride = source.line_stride, .pixel_stride = source.pixel_stride};
     window.rows = MIN(top + layer.kernel_y, source.height) - MAX(top, 0);
@@ -93,18 +91,55 @@ static void pool_row(const Job *job, Word surface, Word y) {
                 store(to, FP16, pool_float(&layer, &window, from));
             else if (!in_eights)
                 store(to, out.type, pool_integer(&layer, &window, from, source.type));
-            else if (layer.method == MAXIMUM)
-                pool_eight(&layer, &window, from, to, MAXIMUM);
-            else if (layer.method == MINIMUM)
-                pool_eight(&layer, &window, from, to, MINIMUM);
             else
-                pool_eight(&layer, &window, from, to, SUM);
+                average_eight(&layer, &window, from, to);
         }
     }
 }
 
+static void keep_larger(uint8_t *restrict best, const uint8_t *restrict next, Word count, uint8_t flip) {
+    for (Word i = 0; i < count; i++) {
+        uint8_t value = next[i] ^ flip;
+        best[i] = MAX(best[i], value);
+    }
+}
+
+/* The maximum or minimum of int8, whole lines at a time. Either is the maximum of unsigned bytes once bits are flipped,
+ * which every processor has vectors for, and then padding is zero. */
+static void pool_lines(const Job *job, Word surface, Word y) {
+    const Pooling layer = job->pooling;
+    const Cube source = job->source, out = job->out;
+    const Word atom = out.atom, step = layer.stride_x * atom, top = y * layer.stride_y - layer.top;
+    const Word most = (STRETCH / atom - layer.kernel_x) / layer.stride_x + 1;
+    const uint8_t flip = layer.method == MAXIMUM ? 0x80 : 0x7F;
+    const uint8_t *lines = (const uint8_t *)AT(source.address) + surface * source.surface_stride;
+    char *to = AT(out.address) + surface * out.surface_stride + y * out.line_stride;
+    uint8_t down[STRETCH], across[STRETCH];
+    for (Word x = 0; x < out.width; x += most) {
+        const Word count = MIN(most, out.width - x), size = (count - 1) * step + atom;
+        const Word left = x * step - layer.left * atom, right = left + size + (layer.kernel_x - 1) * atom;
+        const Word start = MAX(left, 0), end = MIN(right, source.width * atom);
+        memset(down, 0, (size_t)(right - left));
+        for (Word line = MAX(top, 0); line < MIN(top + layer.kernel_y, source.height); line++)
+            keep_larger(down + (start - left), lines + line * source.line_stride + start, end - start, flip);
+        memcpy(across, down, (size_t)size);
+        for (Word column = 1; column < layer.kernel_x; column++) keep_larger(across, down + column * atom, size, 0);
+        for (Word lane = 0; lane < atom; lane += 8)
+            for (Word i = 0; i < count; i++) {
+                uint64_t bytes;
+                memcpy(&bytes, across + i * step + lane, sizeof bytes);
+                bytes ^= flip * EVERY_BYTE;
+                memcpy(to + (x + i) * out.pixel_stride + lane, &bytes, sizeof bytes);
+            }
+    }
+}
+
 void pool(const Job *job, Share share) {
+    const Cube *source = &job->source;
+    const int by_lines = source->type == INT8 && job->pooling.method != SUM && runs_of_eight(source) &&
+                         runs_of_eight(&job->out) && source->pixel_stride == source->atom &&
+                         source->atom * LARGEST_WINDOW <= STRETCH;
     Word height = job->out.height, rows = job->out.surfaces * height;
     for (Word row = share_start(share, rows); row < share_end(share, rows); row++)
-        pool_row(job, row / height, row % height);
+        (by_lines ? pool_lines : pool_row)(job, row / height, row % height);
 }

@@ -5,7 +5,6 @@
 
 #include "blocks.h"
 
-#define EXPORT __attribute__((visibility("default")))
 #define MOST_THREADS 64
 #define PHASES 2
 #define SPINS_BEFORE_YIELDING 20000
@@ -18,22 +17,34 @@ typedef struct {
     _Atomic Word taken, done;
 } Team;
 
-const Path *path_of(const Job *job) {
+#define JOB(index) ((const Job *)AT(team->jobs[index]))
+/* How far to look for the weights that come next. */
+#define MOST_JOBS_AHEAD 4
+
+static const Job *next_convolution(const Team *team, Word index) {
+    for (Word next = index + 1; next < MIN(team->job_count, index + MOST_JOBS_AHEAD); next++)
+        if (JOB(next)->kind == CONVOLUTION) return JOB(next);
+    return NULL;
+}
+
+static void run_convolution(const Team *team, Word index, Share share) {
 #ifdef __x86_64__
-    if (job->path != PORTABLE) return job->path == AVX2 ? &avx2_path : &avx512_vnni_path;
+    if (JOB(index)->path == AMX) {
+        convolve_on_tiles(JOB(index), team->scratch, share, next_convolution(team, index));
+        return;
+    }
 #endif
-    (void)job;
-    return &portable_path;
+    convolve(JOB(index), team->scratch, share, next_convolution(team, index));
 }
 
 static void run_part(const Team *team, Word phase, Share share) {
-    const Job *job = (const Job *)AT(team->jobs[phase / PHASES]);
+    const Job *job = JOB(phase / PHASES);
     if (phase % PHASES == 0) {
         if (job->kind == CONVOLUTION) stage_input(job, team->scratch, share);
         return;
     }
     switch (job->kind) {
-    case CONVOLUTION: convolve(job, team->scratch, share); break;
+    case CONVOLUTION: run_convolution(team, phase / PHASES, share); break;
     case POINTWISE: pointwise(job, share); break;
     case POOLING: pool(job, share); break;
     default: normalize(job, share);
@@ -66,17 +77,6 @@ EXPORT void dlakit_run(const Word *jobs, Word job_count, char *scratch, Word thr
     while (started + 1 < team.parts && !pthread_create(&helpers[started], NULL, work, &team)) started++;
     work(&team);
     while (started) pthread_join(helpers[--started], NULL);
-}
-
-EXPORT int dlakit_supports(int path) {
-#ifdef __x86_64__
-    int avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (path == AVX2) return avx2;
-    if (path == AVX512_VNNI)
-        return avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512dq") &&
-               __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-#endif
-    return path == PORTABLE;
 }
 
 EXPORT int dlakit_layout(void) { return LAYOUT; }

@@ -76,36 +76,29 @@ static int64_t float_element(const Sdp *sdp, Float value, const int32_t *operand
     return is_nan(HALF, half) ? INT16_MIN : saturate((int64_t)(real + (real < 0 ? -0.5 : 0.5)), 16);
 }
 
-static void finish_any(const Block *block) {
+static void finish_channel(const Block *block, int channel, const int *varying, int varying_count) {
     const Sdp *sdp = block->sdp;
-    int varying[OPERANDS], varying_count = 0;
+    int32_t operands[OPERANDS] = {0};
     for (int index = 0; index < OPERANDS; index++)
-        if (sdp->operands[index].kind == PER_ELEMENT) varying[varying_count++] = index;
-    for (int channel = 0; channel < block->channels; channel++) {
-        int32_t operands[OPERANDS] = {0};
-        for (int index = 0; index < OPERANDS; index++)
-            if (sdp->units[index / 2].present) operands[index] = (int32_t)block->constants[index][channel];
-        for (int pixel = 0; pixel < block->pixels; pixel++) {
+        if (sdp->units[index / 2].present) operands[index] = (int32_t)block->constants[index][channel];
+    for (const Run *run = block->pixels->runs; run < block->pixels->runs + block->pixels->count; run++)
+        for (int i = 0; i < run->count; i++) {
             for (int which = 0; which < varying_count; which++) {
                 const Stream *stream = &block->streams[varying[which]];
-                operands[varying[which]] = load(stream->channels[channel] + stream->pixels[pixel], stream->type);
+                operands[varying[which]] = load(place_of(stream, channel, run, i), stream->type);
             }
-            int64_t value = load(block->in.channels[channel] + block->in.pixels[pixel], block->in.type);
+            int64_t value = load(place_of(&block->in, channel, run, i), block->in.type);
             if (block->in.type == FP16) value = cast(SINGLE, (Float)value, HALF);
             value = sdp->floating
                         ? float_element(sdp, (Float)value, operands, block->out.type)
                         : integer_element(sdp, shift_right(value, block->truncate), operands, block->out.type);
-            store(block->out.channels[channel] + block->out.pixels[pixel], block->out.type, value);
+            store(place_of(&block->out, channel, run, i), block->out.type, value);
         }
-    }
 }
 
-Finish *finisher(const Job *job) {
-    const Sdp *sdp = &job->sdp;
-    int vectors = path_of(job)->finish_int8 && !sdp->floating && !sdp->units[EW].present;
-    vectors &= job->out.type == INT8 && runs_of_eight(&job->out);
-    vectors &= job->kind == CONVOLUTION || runs_of_eight(&job->source);
+void finish_by_element(const Block *block) {
+    int varying[OPERANDS], varying_count = 0;
     for (int index = 0; index < OPERANDS; index++)
-        vectors &= sdp->operands[index].kind != PER_ELEMENT || runs_of_eight(&sdp->operands[index].cube);
-    return vectors ? path_of(job)->finish_int8 : finish_any;
+        if (block->sdp->operands[index].kind == PER_ELEMENT) varying[varying_count++] = index;
+    for (int channel = 0; channel < block->channels; channel++) finish_channel(block, channel, varying, varying_count);
 }

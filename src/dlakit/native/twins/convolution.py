@@ -13,7 +13,7 @@ from dlakit.native.weights import pass_order
 
 
 def _padded_input(layer: Convolution) -> Array:
-    values = read(layer.source)[..., : layer.weights.values.shape[3]]
+    values = read(layer.source)[..., : layer.weights.shape[3]]
     pad_value = signed(layer.pad_value, 8 * layer.source.itemsize)
     if layer.source.dtype == np.float16:
         values, pad_value = FP16.flush_nan(values, layer.nan_to_zero), pad_value & 0xFFFF
@@ -29,7 +29,7 @@ def _taps(layer: Convolution) -> list[Array]:
     height, width = layer.out.shape[1:3]
     return [
         padded[row * dilation_y :: stride_y, column * dilation_x :: stride_x][:height, :width]
-        for row, column in np.ndindex(layer.weights.values.shape[1:3])
+        for row, column in np.ndindex(layer.weights.shape[1:3])
     ]
 
 

@@ -117,12 +117,16 @@ class Binder:
         stored = self._weight_bytes(layer, steps)
         image_rows = layer.image.y_extension if layer.image else 0
 
-        def unpack() -> native.Weights:
+        def read() -> Array:
             if image_rows:
                 values = unpack_image_weights(self._config, stored.data, layer.weight_shape, layer.dtype, image_rows)
             else:
                 values = unpack_weights(self._config, stored.data, layer.weight_shape, layer.dtype)
-            return native.Weights(values.transpose(0, 2, 3, 1))
+            return values.transpose(0, 2, 3, 1)
+
+        def unpack() -> native.Weights:
+            kernels, channels, rows, columns = layer.weight_shape
+            return native.Weights((kernels, rows, columns, channels), layer.dtype, read)
 
         def prepare(weights: native.Weights) -> Step:
             window = layer.stride, layer.dilation, layer.padding, layer.pad_value

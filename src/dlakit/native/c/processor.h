@@ -1,0 +1,7 @@
+/* Which of the optional paths this compiler can build. */
+#pragma once
+
+/* Before version 16, Clang knows the dot products only where the whole program may use them, as on Apple's machines. */
+#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__) || __clang_major__ >= 16)
+#define BUILDS_NEON
+#endif
