@@ -34,7 +34,7 @@ def command(
     ] = False,
     input_shape: options.InputShapes = None,
     input_format: Annotated[
-        str, text_option("--input-format", "feature|image|auto", "Feature cubes (the default), or packed pixels.")
+        str, text_option("--input-format", "feature|image|auto", "Feature cubes (the default), pixels, or the faster.")
     ] = "feature",
     sram_size: Annotated[
         int, typer.Option(metavar="BYTES", help="For a target with an SRAM port; 0 for none.")
