@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from dlakit.base import limits
-from dlakit.native.library import supported_paths
+from dlakit.native.paths import supported_paths
 
 _LOWERED = [
     (limits.DEVICE_MEMORY, 32 << 20),
