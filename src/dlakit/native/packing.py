@@ -56,6 +56,7 @@ def pack_integers(values: Array, runs: int, packing: Packing) -> tuple[Array, Ar
     kernels, depth = len(values), values[0].size // runs
     shape = round_up(kernels, packing.kernels), runs, round_up(depth, packing.depth)
     totals = np.zeros(shape[0], np.int32)
+    packed: Array
     if packing is PLAIN:
         packed = np.zeros(shape, np.int16)
         packed[:kernels, :, :depth] = values.reshape(kernels, runs, depth)

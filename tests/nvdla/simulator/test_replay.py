@@ -40,7 +40,7 @@ class Recording:
 
 def test_a_replay_follows_new_inputs_and_clones_share_only_the_weights(monkeypatch):
     recording, unpacked, weights = Recording(), [], native.Weights
-    monkeypatch.setattr(native, "Weights", lambda values: unpacked.append(1) or weights(values))
+    monkeypatch.setattr(native, "Weights", lambda *given: unpacked.append(1) or weights(*given))
     replay, twin = recording.chip.replay(), recording.memory.clone()
     clone = replay.clone(twin)
     assert len(unpacked) == len(replay.steps) == 1
