@@ -18,7 +18,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# OpenVINO would bring a package that reports its use, and runs without it.
 bench: .venv/installed-dev
+	$(BIN)/pip install --quiet --no-deps openvino
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 fuzz: .venv/installed-dev

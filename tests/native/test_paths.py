@@ -5,26 +5,23 @@ import pytest
 
 from dlakit import native
 from dlakit.native.paths import supported_paths
-from support.random_layers import RandomLayers
+from support.random_layers import RandomLayers, assert_paths_equal_the_twin, assert_ties_round_as_in_the_twin
 
 CASES = {"int8": 150, "int16": 40, "float16": 40}
-
-
-def memory_after(monkeypatch, path, kind, dtype, seed, threads=1):
-    monkeypatch.setenv("DLAKIT_KERNELS", path)
-    layers = RandomLayers(seed, dtype)
-    native.prepare(getattr(layers, kind)())(threads)
-    return np.concatenate([buffer.view(np.uint8).ravel() for buffer in layers.buffers])
 
 
 @pytest.mark.parametrize("dtype", CASES)
 @pytest.mark.parametrize("kind", ["convolution", "pointwise", "pooling", "normalization"])
 def test_every_path_equals_the_twin(monkeypatch, kind, dtype):
-    for seed in range(CASES[dtype]):
-        expected = memory_after(monkeypatch, "numpy", kind, dtype, seed)
-        for path in supported_paths():
-            found = memory_after(monkeypatch, path, kind, dtype, seed, threads=3 if seed % 8 == 0 else 1)
-            np.testing.assert_array_equal(found, expected, f"{path}, seed {seed}")
+    assert_paths_equal_the_twin(monkeypatch, supported_paths(), kind, dtype, CASES[dtype])
+
+
+def test_the_layers_of_a_network_equal_the_twin(monkeypatch):
+    assert_paths_equal_the_twin(monkeypatch, supported_paths(), "network_convolution", "int8", 60)
+
+
+def test_ties_go_away_from_zero_and_nothing_else_moves(monkeypatch):
+    assert_ties_round_as_in_the_twin(monkeypatch, supported_paths())
 
 
 @pytest.mark.parametrize("path", supported_paths())

@@ -59,6 +59,10 @@ class RandomLayers:
         self.buffers.append(self.values(shape, dtype))
         return self.buffers[-1][:, -height:, :width, ::step]
 
+    def dense_cube(self, channels, height, width):
+        self.buffers.append(self.values((-(-channels // self.atom), height, width, self.atom)))
+        return self.buffers[-1]
+
     def operand(self, out, bits=16):
         kind = self.pick("none", "layer", "channel", "channel", "element")
         if kind in ("none", "layer"):
@@ -142,6 +146,25 @@ class RandomLayers:
         settings = self.number(16), truncate, image_rows, self.chance(), self.sdp(out, 12)
         return native.Convolution(source, weights, out, stride, dilation, padding, *settings)
 
+    def network_convolution(self):
+        """As in a compiled network: whole atoms, often no gaps, and results that are spread over all of int8."""
+        self.wild = False
+        channels = self.pick(3, 21, 32, 48, 64, 72, 128, 200, 512, 1088)
+        kernels, size = self.pick(8, 24, 32, 64, 80), 1 if channels > 512 else self.pick(1, 1, 3)
+        height, width, stride = self.between(1, 9), self.pick(1, 7, 8, 14, 16, 28), self.pick(1, 1, 2)
+        cube = self.pick(self.cube, self.dense_cube, self.dense_cube)
+        source, out = cube(channels, height * stride, width * stride), cube(kernels, height, width)
+        weights = native.Weights.of(self.values((kernels, size, size, channels)))
+        lanes, spread = out.shape[0] * out.shape[3], 6 + (channels * size**2).bit_length() // 2
+        bias, scale = (self.cube(lanes, 1, 1, np.int16) for _ in range(2))
+        bs = native.Stage(bias, "sum", self.between(0, 3), scale, shift=spread + 7)
+        bn = native.Stage(cube(lanes, height, width), "sum", self.between(5, 9), relu=self.chance())
+        scale, shift = self.pick((1, 8), (3, 10), (-1, 8), (self.between(1 << 14, (1 << 15) - 1), 23))
+        sdp = native.Sdp(bs, self.pick(bn, None), converter=native.Converter(self.between(-9999, 9999), scale, shift))
+        return native.Convolution(
+            source, weights, out, (stride,) * 2, (1, 1), (size // 2,) * 2, self.number(8), sdp=sdp
+        )
+
     def pointwise(self):
         size = self.between(1, 70), self.between(1, 12), self.between(1, 20)
         source = self.cube(*size)
@@ -152,7 +175,7 @@ class RandomLayers:
         kernel = self.between(1, 8), self.between(1, 8)
         stride = self.between(1, 4), self.between(1, 4)
         padding = tuple(self.between(0, size - 1) for size in kernel)
-        channels, *size = self.between(1, 40), self.between(1, 14), self.between(1, 40)
+        channels, *size = self.between(1, 40), self.between(1, 14), self.pick(*[self.between(1, 40)] * 9, 300)
         most = [(size[axis] - 1 + padding[axis]) // stride[axis] + 1 for axis in (0, 1)]
         source, out = self.cube(channels, *size), self.cube(channels, *(max(n - self.between(0, 3), 1) for n in most))
         reciprocals = tuple(65536 // n for n in kernel)
@@ -170,3 +193,33 @@ class RandomLayers:
         window, multiply = self.pick(0, 0, 3, 5, 7, 9), self.chance()
         converters = self.converter(4), self.converter(11 + 6 * multiply)
         return native.Normalization(source, out, size[0], self.lut(), window, multiply, *converters, self.chance())
+
+
+def _memory_after(monkeypatch, path, kind, dtype, seed, threads=1):
+    monkeypatch.setenv("DLAKIT_KERNELS", path)
+    layers = RandomLayers(seed, dtype)
+    native.prepare(getattr(layers, kind)())(threads)
+    return np.concatenate([buffer.view(np.uint8).ravel() for buffer in layers.buffers])
+
+
+def assert_paths_equal_the_twin(monkeypatch, paths, kind, dtype, count):
+    for seed in range(count):
+        expected = _memory_after(monkeypatch, "numpy", kind, dtype, seed)
+        for path in paths:
+            found = _memory_after(monkeypatch, path, kind, dtype, seed, threads=3 if seed % 8 == 0 else 1)
+            np.testing.assert_array_equal(found, expected, f"{path}, {kind}, seed {seed}")
+
+
+def assert_ties_round_as_in_the_twin(monkeypatch, paths):
+    """Every int16, through factors and converters at the edges of what the usual SDP's floats can hold."""
+    source = np.arange(-(1 << 15), 1 << 15).astype(np.int16).reshape(1, 64, 128, 8)
+    converters = [(1, 0), (1, 1), (1, 8), (-3, 9), (129, 15), (255, 15), (255, 16), (257, 16), (-32767, 23), (0, 3)]
+    for scale, shift in converters:
+        for bs in (None, native.Stage(1, mul_operand=-3, shift=1), native.Stage(-7, mul_operand=1, shift=8)):
+            results = {}
+            for path in ("numpy", *paths):
+                monkeypatch.setenv("DLAKIT_KERNELS", path)
+                results[path] = np.zeros(source.shape, np.int8)
+                sdp = native.Sdp(bs, converter=native.Converter(5, scale, shift))
+                native.prepare(native.Pointwise(source, results[path], sdp))()
+                np.testing.assert_array_equal(results[path], results["numpy"], f"{path}, {scale} >> {shift}, {bs}")
