@@ -29,7 +29,7 @@ def caffemodel(prototxt):
     ("content", "message"),
     [
         (b"", "is empty"),
-        (b"\n\n<!DOCTYPE html>\n<html>", "is an HTML or XML page"),
+        (b"\n\n<!DOCTYPE html>\n<html>", "is an HTML page"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "is a Git LFS pointer"),
         (b"PK\x03\x04\x00\x00", "is a zip archive"),
         (b"\x89HDF\r\n\x1a\n", "is an HDF5 file"),

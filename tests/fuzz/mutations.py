@@ -1,5 +1,6 @@
 """Ways to damage an input. Each takes bytes and a random.Random, and returns bytes."""
 
+import json
 import re
 
 from google.protobuf.message import DecodeError
@@ -92,6 +93,27 @@ def mutate_text(data, rng):
     else:
         pieces[at] = (hex if pieces[at].startswith(b"0x") else str)(rng.choice(EDGES)).encode()
     return b"".join(pieces)
+
+
+def mutate_json(data, rng):
+    """Gives one value another size or type, or drops it."""
+    try:
+        holder = [json.loads(data)]
+    except (ValueError, RecursionError):
+        return mutate_text(data, rng)
+    places, waiting = [], [holder]
+    while waiting:
+        parent = waiting.pop()
+        keys = list(parent) if isinstance(parent, dict) else range(len(parent))
+        places += [(parent, key) for key in keys]
+        waiting += [parent[key] for key in keys if isinstance(parent[key], dict | list)]
+    (parent, key), (other, other_key) = rng.choice(places), rng.choice(places)
+    if parent is not holder and rng.randrange(5) == 0:
+        del parent[key]
+    else:
+        values = EDGES, FLOAT_EDGES, (None, True, "", "x", [], {}), [json.loads(json.dumps(other[other_key]))]
+        parent[key] = rng.choice(rng.choice(values))
+    return json.dumps(holder[0]).encode()
 
 
 def message_mutator(message_type, words=()):

@@ -40,8 +40,11 @@ NESTING = InputLimit("nesting in a prototxt, JSON, or ONNX's subgraphs and funct
 
 _SMALLER = "Correct the layer, or the size of the input."
 PROTOTXT_SIZE = InputLimit("a prototxt", 64 * MIB, "bytes", "Keep the weights in a caffemodel.")
+ONNX_SIZE = InputLimit("an ONNX file", 2 * GIB - 1, "bytes", "Save it with its weights as external data.")
+CAFFEMODEL_SIZE = InputLimit("a caffemodel", 32 * GIB, "bytes")
 LAYER_COUNT = InputLimit("a model", 100_000, "layers", "Split the model.")
-WEIGHT_COUNT = InputLimit("the weights of an ONNX model, external data included", 1 << 32, "values", "Split the model.")
+WEIGHT_COUNT = InputLimit("the weights of a model", 1 << 32, "values", "Split the model.")
+BATCH_SIZE = InputLimit("the batch that a model declares", 1_000_000, "rows", _SMALLER)
 RANK = InputLimit("the shape of a tensor", 32, "axes", _SMALLER)
 TENSOR_SIZE = InputLimit("a tensor of one row, with its padding", 2**31 - 1, "values", _SMALLER)
 INDEX_COUNT = InputLimit("what a layer gathers, repeats or resizes along an axis", 1_000_000, "positions", _SMALLER)

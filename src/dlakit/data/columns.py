@@ -55,11 +55,11 @@ class ArrayRows(Column):
         self, source: str, array: Array | StoredArray, name: str, shape: Shape, preprocessing: Preprocessing | None
     ) -> None:
         pictures = None
-        if 0 in array.shape[1:]:
-            raise DataError(f"{source} is {shape_text(array.shape)}, so its rows are empty. Save the data again.")
         if array.dtype == np.uint8:
             pictures = picture_input(source, name, shape, preprocessing)
             self.item_shape, self.single = _picture_shape(source, array.shape, pictures)
+            if 0 in self.item_shape:
+                raise DataError(f"{source} is {shape_text(array.shape)}, so it has no pixels. Save the data again.")
             PICTURE_SIZE.check(math.prod(self.item_shape[:2]), f"a picture of {source}")
         elif array.dtype.kind == "f":
             self.item_shape, self.single = shape[1:], _is_one_row(source, array.shape, name, shape)

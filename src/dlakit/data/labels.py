@@ -20,6 +20,8 @@ UNLABELLED = -1
 
 _NUMBER = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 _FILE_NAME = re.compile(r"\.[a-z]{3,4}$", re.IGNORECASE)
+# Such a line may have any separator in the name of its file.
+_AS_IN_CAFFE = re.compile(r"\.[a-z]{3,4} ++\d++$", re.IGNORECASE)
 _LABEL_HEADINGS = ("label", "class", "target")
 _FORM = "Write `file label` on each line, with a class number counted from 0."
 
@@ -123,7 +125,7 @@ def _read_list(path: Path) -> list[tuple[str, int]]:
 
 
 def _cells(line: str) -> list[str]:
-    separator = next((separator for separator in "\t;,|" if separator in line), None)
+    separator = None if _AS_IN_CAFFE.search(line) else next((mark for mark in "\t;,|" if mark in line), None)
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if separator else line.rsplit(None, 1)
     return [cell.strip().strip("\"'") for cell in cells]
 

@@ -54,6 +54,8 @@ def read_sheet(
     """
     sheet = _Sheet(path, skip_lines)
     chosen = sheet.usual_columns() if columns is None else [sheet.column(name) for name in columns]
+    if not chosen:
+        raise FileError(f"{path} has no column of numbers. Give a CSV, .npy or .npz file with a sample in each row.")
     readings, faults = [], []
     for mark in [_MARKS[decimal]] if decimal else _MARKS.values():
         try:

@@ -20,7 +20,7 @@ import numpy as np
 from dlakit.base.arrays import Array, Shape, shape_text
 from dlakit.base.errors import FileError
 from dlakit.base.files import PathLike, open_input, read_head, write_bytes
-from dlakit.base.limits import ARRAY_SIZE, RANK, ROW_COUNT
+from dlakit.base.limits import ARRAY_SIZE, RANK, ROW_COUNT, TENSOR_SIZE
 from dlakit.base.wrong_files import PICKLE
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -185,12 +185,17 @@ def _npy(source: str, head: bytes, opener: _Opener) -> StoredArray:
 def _checked(array: StoredArray, room: int) -> StoredArray:
     """Holds the header to the `room` that the file has, so that no memory is set aside for values that it lacks."""
     RANK.check(len(array.shape), array.source)
-    if not all(type(size) is int and 0 <= size < 2**63 for size in array.shape):
+    if not all(type(size) is int and size >= 0 for size in array.shape) or _is_hollow(array.shape):
         raise ValueError("its header has a size that is not possible")
     if not array.dtype.hasobject and array.offset + math.prod(array.shape) * array.dtype.itemsize > room:
         raise _ends_early(array.shape)
     ROW_COUNT.check((*array.shape, 1)[0], array.source)
     return array
+
+
+def _is_hollow(shape: Shape) -> bool:
+    """An empty axis would let the others be of any size at no cost."""
+    return 0 in shape and math.prod(filter(None, shape)) > TENSOR_SIZE.most
 
 
 @contextmanager

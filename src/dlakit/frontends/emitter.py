@@ -1,6 +1,7 @@
 """What both front ends need to turn one layer of a source model into nodes."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,10 +10,12 @@ import numpy as np
 
 from dlakit.base.arrays import Array, Shape, ceil_div, shape_text
 from dlakit.base.errors import ModelError, UnsupportedError
+from dlakit.base.limits import BATCH_SIZE, RANK
 from dlakit.graph import ops
 from dlakit.graph.core import Graph, GraphBuilder, Layer, Node
 from dlakit.graph.ops import ShapeError
 from dlakit.graph.parameters import Parameter, literal
+from dlakit.graph.sizes import TooLarge, check_shape, scratch_shapes
 
 
 class CannotRun(UnsupportedError):
@@ -28,6 +31,8 @@ class Emitter:
         self._taken = set(reserved)
         self._layer = Layer("", "")
         self._unread: dict[str, int] = {}
+        self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+        self._rows = 1
 
     @contextmanager
     def layer(self, layer: Layer) -> Iterator[None]:
@@ -36,17 +41,31 @@ class Emitter:
             yield
         except ShapeError as error:
             raise ModelError(f"{layer}: {error}. Correct the layer, or the size of the input.") from None
+        except TooLarge as error:
+            raise ModelError(f"{layer}: {error}") from None
         except CannotRun as error:
             raise UnsupportedError(f"{layer} is not supported: {error}. Replace it in the source model.") from None
 
+    def add_input(self, name: str, shape: Shape) -> None:
+        BATCH_SIZE.check(shape[0], f"the input {name!r}", ModelError)
+        check_shape((1, *shape[1:]), f"the input {name!r}")
+        self._rows = max(self._rows, shape[0])
+        self.builder.add_input(name, shape)
+
     def fresh_name(self, stem: str) -> str:
-        name = next(name for n in itertools.count(1) if (name := f"{stem}#{n}") not in self._taken)
+        name = next(name for n in self._numbers[stem] if (name := f"{stem}#{n}") not in self._taken)
         self._taken.add(name)
         return name
 
     def add(self, op: ops.Op, *inputs: str, **parameters: Parameter | None) -> str:
         given = {role: parameter for role, parameter in parameters.items() if parameter is not None}
-        output = self.builder.add(Node(self._layer, op, inputs, self.fresh_name(self._layer.name), given))
+        node = Node(self._layer, op, inputs, self.fresh_name(self._layer.name), given)
+        output = self.builder.add(node)
+        check_shape(self.shapes[output], "its output", self._rows)
+        for shape in scratch_shapes(node, [self.shapes[name] for name in inputs[:1]]):
+            check_shape(shape, "its padded image", self._rows)
+        for role, parameter in given.items():
+            check_shape(parameter.shape, f"its {role}")
         for name in inputs:
             self._unread.pop(name, None)
         self._unread[output] = len(self.builder.nodes) - 1
@@ -70,6 +89,7 @@ class Emitter:
 
     def reshape(self, tensor: str, shape: Sequence[int]) -> str:
         """Reshape, with the first size left free so that any number of rows fits."""
+        RANK.check(len(shape), "its output", TooLarge)
         whole = ops.Reshape(tuple(shape)).output_shape(self.shapes[tensor])
         if whole == self.shapes[tensor]:
             return tensor

@@ -4,18 +4,16 @@ import re
 from typing import Literal
 
 from dlakit.base.errors import FileError
-from dlakit.base.files import PathLike, as_path
+from dlakit.base.files import PathLike, read_head
+from dlakit.base.wrong_files import HEAD_SIZE, PICKLE, empty_file
 
 Format = Literal["onnx", "prototxt", "caffemodel"]
 
 _EXPORT = "Export the model to ONNX."
 _OTHER_FILES = (
-    (rb"\s*\Z", "is empty. Copy or download it again."),
-    (rb"version https://git-lfs", "is a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`."),
-    (rb"(?i)\s*<(!doctype|html|head|\?xml|!--)", "is an HTML or XML page, not a model. Download the raw file."),
-    (rb"\xff\xfe|\xfe\xff", "is UTF-16 text. Save it as UTF-8."),
+    (rb"\xff\xfe|\xfe\xff|([\t\n\r -~]\0){8}|(\0[\t\n\r -~]){8}", "is UTF-16 text. Save it as UTF-8."),
     (rb"PK\x03\x04", f"is a zip archive, such as a PyTorch or Keras checkpoint. {_EXPORT}"),
-    (rb"\x80[\x02-\x05]", f"is a Python pickle, such as a PyTorch checkpoint. {_EXPORT}"),
+    (PICKLE, f"is a Python pickle, such as a PyTorch checkpoint, and dlakit never loads one. {_EXPORT}"),
     (rb"\x89HDF", f"is an HDF5 file. {_EXPORT} Caffe's weights must be in its binary format."),
     (rb"(?s)....TFL3", f"is a TensorFlow Lite model. {_EXPORT}"),
     (rb"\x1f\x8b", "is compressed with gzip. Unpack it first."),
@@ -25,11 +23,9 @@ _OTHER_FILES = (
 
 
 def file_format(path: PathLike) -> Format:
-    try:
-        with as_path(path).open("rb") as file:
-            head = file.read(4096).removeprefix(b"\xef\xbb\xbf")
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+    head = read_head(path).removeprefix(b"\xef\xbb\xbf")
+    if not head.strip() and len(head) < HEAD_SIZE // 2:
+        raise empty_file(path)
     for pattern, verdict in _OTHER_FILES:
         if re.match(pattern, head):
             raise FileError(f"{path} {verdict}")

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from dlakit.base.arrays import FloatArray, Shape
 from dlakit.base.errors import OptionError
 from dlakit.devices import CPU, Device, as_floats, to_device, to_host
+from dlakit.graph.sizes import check_shape
 
 
 class Tensor:
@@ -124,8 +125,9 @@ class Blob:
     def reshape(self, *sizes: int) -> None:
         if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
             raise OptionError(f"a blob cannot have the shape {sizes}. Give whole sizes one by one: reshape(*shape).")
-        self._alias_shape = None
         shape = tuple(map(int, sizes))
+        check_shape(shape, "a blob")
+        self._alias_shape = None
         for tensor in (self.values, self.gradients):
             if not tensor.is_blank and math.prod(shape) < math.prod(tensor.shape):
                 # Caffe keeps the memory of a blob that shrinks, and so its first values.

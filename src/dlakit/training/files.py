@@ -8,7 +8,7 @@ from google.protobuf.wrappers_pb2 import BytesValue
 
 from dlakit.base.arrays import Array, shape_text
 from dlakit.base.caffe_schema import Message, message_class
-from dlakit.base.errors import FileError, ModelError, UnsupportedError
+from dlakit.base.errors import FileError, ModelError, OptionError, UnsupportedError
 from dlakit.base.files import PathLike, atomic_output
 from dlakit.base.notices import notice
 from dlakit.devices import Device, to_host
@@ -27,6 +27,7 @@ def make_net(
     """The net's own state is merged over the first of `states`, and the others over that."""
     if not isinstance(source, Definition) and file_format(source) != "prototxt":
         raise FileError(f"{source} is not a prototxt. Give the net's definition here, and its weights separately.")
+    place = "" if isinstance(source, Definition) else f"{source}: "
     try:
         definition = source if isinstance(source, Definition) else read_definition(source)
         state = message_class("NetState")()
@@ -35,21 +36,23 @@ def make_net(
         net = Net(definition, state, device, generator)
         written = {layer.name: list(map(blob_array, layer.blobs)) for layer, _ in definition.layers if layer.blobs}
         _assign_weights(net, written, "its definition")
-    except (ModelError, UnsupportedError) as error:
-        raise type(error)(str(error) if isinstance(source, Definition) else f"{source}: {error}") from None
+    except (ModelError, OptionError, UnsupportedError) as error:
+        raise type(error)(f"{place}{error}") from None
     except DecodeError as error:
-        raise ModelError(f"a layer's own weights are wrong: {error}. Correct them.") from None
+        raise ModelError(f"{place}a layer's own weights are wrong: {error}. Correct them.") from None
     return net
 
 
-def load_weights(net: Net, paths: Sequence[PathLike]) -> None:
-    """By the names of layers. Those that no file has keep the values that they have."""
+def load_weights(net: Net, paths: Sequence[PathLike], *, whole: bool = False) -> None:
+    """By the names of layers. Those that no file has keep the values that they have, unless they must be `whole`."""
     filled: set[str] = set()
     for path in paths:
         refuse_hdf5(path)
         if file_format(path) != "caffemodel":
             raise FileError(f"{path} is not a caffemodel. Give the .caffemodel file as the weights.")
         weights = read_weights(path)
+        if not weights and net.layers_with_blobs():
+            raise FileError(f"{path} holds no weights, so it is truncated or no caffemodel. Copy it again.")
         _assign_weights(net, weights, path)
         filled.update(weights)
         for name in weights.keys() - net.layers_with_blobs().keys():
@@ -57,6 +60,11 @@ def load_weights(net: Net, paths: Sequence[PathLike]) -> None:
     layers = net.layers_with_blobs()
     loaded = {blob.values for name, layer in layers.items() if name in filled for blob in layer.blobs}
     missing = [name for name, layer in layers.items() if not loaded.issuperset(blob.values for blob in layer.blobs)]
+    if missing and whole:
+        raise FileError(
+            f"{', '.join(map(str, paths))} has no weights for {', '.join(missing)}, so it is truncated or belongs to "
+            "another net. Copy it again, or use an earlier snapshot."
+        )
     if missing and paths:
         notice(f"{', '.join(map(str, paths))} has no weights for {', '.join(missing)}, so those keep their own values.")
 

@@ -9,9 +9,11 @@ import numpy as np
 from dlakit.base.arrays import Array, shape_text
 from dlakit.base.caffe_schema import Message, enum_name, message_class
 from dlakit.base.errors import ModelError
+from dlakit.base.limits import WEIGHT_COUNT
 from dlakit.devices import Device, to_device
 from dlakit.frontends.caffe.net_layers import LOSSES, NET_LAYERS
 from dlakit.frontends.caffe.prototxt import Definition, layers_of
+from dlakit.graph.sizes import TooLarge
 from dlakit.training.blob import Blob
 from dlakit.training.layers import Context, FilterLayer, GraphLayer, NetLayer, PythonLayer
 from dlakit.training.log import log
@@ -71,6 +73,7 @@ class Net:
         self.versions: dict[str, Version] = {}
         """The last of each blob."""
         self._shared: dict[str, Learnable] = {}
+        self._weight_count = 0
         for layer, _ in layers_of(definition, state, LAYER_TYPES, _WAY_OUT):
             settings = message_class("LayerParameter")(phase=state.phase)
             settings.MergeFrom(layer)
@@ -106,7 +109,12 @@ class Net:
             tops.append(Version(name, self.versions[name].blob if name in self.versions else Blob(), weight))
             if name:
                 self.versions[name] = tops[-1]
-        layer.setup([bottom.blob.shape for bottom in bottoms], [top.blob for top in tops])
+        try:
+            layer.setup([bottom.blob.shape for bottom in bottoms], [top.blob for top in tops])
+        except TooLarge as error:
+            raise ModelError(f"{layer}: {error}") from None
+        self._weight_count += sum(blob.count for blob in layer.blobs)
+        WEIGHT_COUNT.check(self._weight_count, f"up to {layer}, it", ModelError)
         self.steps.append(Step(layer, bottoms, tops, learn=self._register_blobs(layer)))
         self._seed_losses(tops)
 

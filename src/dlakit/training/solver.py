@@ -1,6 +1,7 @@
 """The training loop, with its tests, log and snapshots."""
 
 import math
+import os
 import statistics
 import time
 from collections import deque
@@ -13,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from dlakit.base.arrays import Array
 from dlakit.base.caffe_schema import Message, message_class
-from dlakit.base.errors import Error, FileError, ModelError
+from dlakit.base.errors import Error, FileError, ModelError, UnsupportedError
 from dlakit.base.files import PathLike, read_bytes, write_bytes
 from dlakit.devices import Device, as_floats, to_host
 from dlakit.frontends.caffe.caffemodel import blob_array
@@ -232,9 +233,9 @@ class Solver:
         try:
             state = message_class("SolverState").FromString(read_bytes(path))
             arrays = list(map(blob_array, state.history))
-        except DecodeError:
+        except (DecodeError, UnsupportedError):
             raise refusal from None
-        if not state.HasField("iter") or not isinstance(state.learned_net, str):
+        if not state.HasField("iter") or state.iter < 0 or not isinstance(state.learned_net, str):
             raise refusal
         blobs = self._all_histories()
         if [array.size for array in arrays] != [blob.count for blob in blobs]:
@@ -246,7 +247,7 @@ class Solver:
             # The path counts from wherever training ran, and a snapshot is often moved together with its weights.
             named = Path(state.learned_net)
             beside = Path(path).parent / named.name
-            load_weights(self.net, [beside if beside.exists() else named])
+            load_weights(self.net, [beside if os.path.exists(beside) else named], whole=True)  # noqa: PTH110
         for blob, array in zip(blobs, arrays, strict=True):
             blob.values.assign(array.reshape(blob.shape))
         self.iteration, self._last_snapshot = state.iter, None

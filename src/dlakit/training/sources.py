@@ -12,14 +12,18 @@ import numpy as np
 from dlakit.base.arrays import Array, FloatArray, Shape, shape_text
 from dlakit.base.caffe_schema import Message, message_class
 from dlakit.base.errors import DataError, ModelError
+from dlakit.base.limits import BATCH_SIZE
 from dlakit.data.databases import Database
 from dlakit.data.labels import read_file_list
 from dlakit.data.means import read_mean
 from dlakit.devices import to_device
+from dlakit.graph.sizes import check_shape
 from dlakit.training.blob import Blob
 from dlakit.training.fillers import fill
 from dlakit.training.images import listed_path, read_planes
 from dlakit.training.layers import NetLayer
+
+_MOST_AHEAD = 64
 
 Batch = tuple[FloatArray, FloatArray]
 Samples = Iterator[tuple[Array, int]]
@@ -44,6 +48,7 @@ class Source(NetLayer):
         return list(given) * (count // len(given))
 
     def _check_batch(self, batch_size: int, tops: int) -> None:
+        BATCH_SIZE.check(batch_size, self, ModelError)
         if batch_size < 1 or tops > 2:
             raise ModelError(
                 f"{self} has a batch_size of {batch_size} and {tops} top(s). "
@@ -175,13 +180,16 @@ class _PrefetchingLayer(Source):
         generator = self.context.generator.spawn(1)[0]
         samples, rows = self.open(generator)
         self._check_batch(rows, count)
+        first = next(samples)
+        check_shape((rows, *first[0].shape), "its batch")
+        samples = itertools.chain([first], samples)
         transform, thread = _Transform(self, generator), ThreadPoolExecutor(1, "prefetch")
 
         def request() -> Future[Batch]:
             return thread.submit(lambda: transform.batch(list(itertools.islice(samples, rows))))
 
         self._request = request
-        depth = max(1, self.settings.data_param.prefetch)
+        depth = min(max(1, self.settings.data_param.prefetch), _MOST_AHEAD)
         self._ahead: deque[Future[Batch]] = deque(self._request() for _ in range(depth))
         return [array.shape for array in self._ahead[0].result()]
 

@@ -127,7 +127,7 @@ def test_external_data_that_is_short_or_missing(external):
     with pytest.raises(FileError, match=r"weights\.bin is truncated: 'b' ends at byte 224, and the file has 223"):
         load_model(external)
     weights.unlink()
-    with pytest.raises(FileError, match=r"keeps its weights in weights\.bin, which cannot be read"):
+    with pytest.raises(FileError, match=r"keeps its weights in weights\.bin, but cannot read .*No such file"):
         load_model(external)
 
 

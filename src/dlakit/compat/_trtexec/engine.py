@@ -2,20 +2,25 @@
 
 import io
 import json
+import re
 import time
 import zipfile
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
 from dlakit.base.arrays import Array, FloatArray
-from dlakit.base.errors import DataError, FileError, check_format_version
+from dlakit.base.errors import DataError, Error, FileError, check_format_version
 from dlakit.base.files import atomic_output, read_bytes
+from dlakit.base.limits import BATCH_SIZE
+from dlakit.base.nesting import check_nesting
 from dlakit.base.workers import usable_cores
 from dlakit.executor import Executor
 from dlakit.frontends.onnx import read_onnx_bytes
+from dlakit.graph.sizes import check_shape
 from dlakit.nvdla import runtime
 from dlakit.nvdla.loadable.container import is_loadable
 from dlakit.nvdla.timing import Estimate, System
@@ -64,13 +69,34 @@ class Engine:
         }
 
     @cached_property
+    def _executors(self) -> dict[int, Executor]:
+        files = enumerate(self._files)
+        return {number: Executor(*read_onnx_bytes(data)) for number, data in files if number not in self._programs}
+
+    @cached_property
     def _runners(self) -> list[Callable[[Tensors], Tensors]]:
         return [
             partial(self._programs[number].run, threads=usable_cores())
             if number in self._programs
-            else Executor(*read_onnx_bytes(data)).run
-            for number, data in enumerate(self._files)
+            else self._executors[number].run
+            for number in range(len(self._files))
         ]
+
+    def check_joins(self) -> None:
+        """Each part gets the tensors that it needs, from the inputs or from an earlier part."""
+        given = {name: tuple(shape) for name, shape in self.index.inputs.items()}
+        known, joined = set(given), True
+        for number, part in enumerate(self.index.parts):
+            if program := self._programs.get(number):
+                inputs, outputs = {each.name: each.shape for each in program.inputs}, [x.name for x in program.outputs]
+            else:
+                graph = self._executors[number].graph
+                inputs, outputs = {name: graph.shapes[name] for name in graph.inputs}, list(graph.outputs)
+            joined &= inputs.keys() == set(part.inputs) <= known
+            joined &= all(given.get(name, shape) == shape for name, shape in inputs.items())
+            known.update(outputs)
+        if not (joined and known.issuperset(self.index.outputs)):
+            raise FileError("it is damaged: its parts do not join up. Build it again.")
 
     def estimates(self) -> dict[int, Estimate]:
         """For one row, by the position of each part that runs on the simulator."""
@@ -114,18 +140,56 @@ def load_engine(path: str) -> Engine:
     data = read_bytes(path)
     if not data.startswith(b"PK") or _INDEX.encode() not in data[:100]:
         raise FileError(
-            f"{path} is not an engine that dlakit trtexec saved, and TensorRT's own cannot be read. "
-            "Build one from the model, with --onnx and --saveEngine."
+            f"{path} is not an engine that dlakit trtexec saved, or is cut short. "
+            "TensorRT's own cannot be read: build one from the model, with --onnx and --saveEngine."
         )
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            stored = json.loads(archive.read(_INDEX))
-            check_format_version(path, stored.pop("version"), _VERSION, "build it again")
-            index = Index(**stored | {"parts": [Part(**part) for part in stored["parts"]]})
+            members = archive.infolist()
+            if any(each.compress_type for each in members) or sum(each.compress_size for each in members) > len(data):
+                raise ValueError("it has been packed again")
+            text = archive.read(_INDEX).decode()
+            check_nesting(text, path)
+            index = _index(json.loads(text), path)
             files = [archive.read(f"part-{number}") for number in range(len(index.parts))]
     except (zipfile.BadZipFile, KeyError, TypeError, ValueError, EOFError, NotImplementedError, RuntimeError) as error:
         raise FileError(f"{path} is truncated or damaged ({error}). Build it again.") from None
-    return Engine(index, files)
+    try:
+        engine = Engine(index, files)
+        engine.check_joins()
+    except Error as error:
+        raise type(error)(f"{path}: {error}") from None
+    return engine
+
+
+def _index(stored: Any, path: str) -> Index:
+    check_format_version(path, stored["version"], _VERSION, "build it again")
+    del stored["version"]
+    index = Index(**stored | {"parts": [Part(**part) for part in stored["parts"]]})
+    layers = [layer for part in index.parts for layer in part.layers]
+    sound = (
+        _is_list([index.chip, index.tensorrt, index.precision], str)
+        and re.fullmatch(r"\d{1,2}\.\d{1,2}", index.tensorrt)
+        and isinstance(index.inputs, dict)
+        and all(
+            _is_list(sizes, int) and min(sizes) > 0 for sizes in ([index.batch], index.batches, *index.inputs.values())
+        )
+        and len(index.batches) == 2
+        and index.batches[0] <= index.batch <= index.batches[1]
+        and all(part.layers and (part.inputs == [] or _is_list(part.inputs, str)) for part in index.parts)
+        and all(_is_list(layer, str) and len(layer) == 2 for layer in layers)
+        and _is_list(index.outputs, str)
+    )
+    if not sound:
+        raise ValueError("its index is not valid")
+    BATCH_SIZE.check(index.batch, path)
+    for name, shape in index.inputs.items():
+        check_shape(tuple(shape), f"{path}: the input {name!r}")
+    return index
+
+
+def _is_list(values: object, kind: type) -> bool:
+    return isinstance(values, list) and bool(values) and all(type(value) is kind for value in values)
 
 
 def require_finite(role: str, name: str, values: Array) -> None:

@@ -11,6 +11,7 @@ from dlakit.base.files import PathLike
 from dlakit.graph.core import Layer
 from dlakit.graph.ops import ShapeError
 from dlakit.graph.parameters import Derived, Parameter, Store
+from dlakit.graph.sizes import check_shape
 
 _SAME_NET = "Give the weights that were trained with this prototxt"
 
@@ -26,6 +27,7 @@ class Blobs:
     def declare(self, layer: Message, index: int, shape: Shape) -> Parameter:
         if self._owners.setdefault(layer.name, id(layer)) != id(layer):
             raise ModelError(f"two layers with weights are named {layer.name!r}. Weights go by name, so rename one.")
+        check_shape(shape, f"its blob {index}")
         parameter = Parameter(f"{layer.name}/{index}", shape)
         if index < len(layer.param) and (label := layer.param[index].name):
             parameter = self._shared.setdefault(label, parameter)

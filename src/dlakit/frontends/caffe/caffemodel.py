@@ -4,10 +4,8 @@ Only names and blobs are decoded. So the settings of any fork of Caffe do no har
 straight from the mapped file, where parsing the whole message would hold it three times.
 """
 
+import functools
 import math
-import mmap
-from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -16,23 +14,30 @@ from dlakit.base.arrays import FloatArray, shape_text
 from dlakit.base.caffe_schema import Message, message_class
 from dlakit.base.errors import FileError, UnsupportedError
 from dlakit.base.files import PathLike
-
-_VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
+from dlakit.base.limits import CAFFEMODEL_SIZE, LAYER_COUNT, RANK, TENSOR_SIZE
+from dlakit.frontends.wire import fields, mapped
+from dlakit.graph.sizes import extent
 
 
 def read_weights(path: PathLike) -> dict[str, list[FloatArray]]:
     """The blobs of every layer that has some, by the layer's name."""
-    try:
-        with Path(path).open("rb") as file:
-            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
     kinds = {_number("NetParameter", "layer"): "LayerParameter", _number("NetParameter", "layers"): "V1LayerParameter"}
+    weights, bodies = (
+        {},
+        ((kinds[number], body) for number, body, _ in fields(mapped(path, CAFFEMODEL_SIZE)) if number in kinds),
+    )
     try:
-        layers = [_layer(kinds[number], body) for number, body, _ in _fields(data) if number in kinds]
+        for count, (kind, body) in enumerate(bodies, 1):
+            if count > LAYER_COUNT.most:
+                raise LAYER_COUNT.refusal(f"{path} has too many layers")
+            name, blobs = _layer(kind, body)
+            if blobs:
+                weights[name] = blobs
     except DecodeError as error:
         raise FileError(f"{path} is truncated or damaged: {error}. Copy or download it again.") from None
-    return {name: blobs for name, blobs in layers if blobs}
+    except UnsupportedError as error:
+        raise UnsupportedError(f"in {path}, {error}") from None
+    return weights
 
 
 def blob_array(blob: Message, values: FloatArray | None = None) -> FloatArray:
@@ -44,6 +49,8 @@ def blob_array(blob: Message, values: FloatArray | None = None) -> FloatArray:
         shape = tuple(getattr(blob, size) for size in old_sizes)
     else:
         shape = tuple(blob.shape.dim)
+    if len(shape) > RANK.most or (0 in shape and extent(shape) > TENSOR_SIZE.most):
+        raise DecodeError(f"a blob is {shape_text(shape[: RANK.most])}")
     if not values.size and math.prod(shape):
         raise UnsupportedError(
             f"a blob of {shape_text(shape)} holds no float or double data. Save the weights again as plain floats."
@@ -53,13 +60,14 @@ def blob_array(blob: Message, values: FloatArray | None = None) -> FloatArray:
     return values.reshape(shape)
 
 
+@functools.cache
 def _number(message: str, field: str) -> int:
     return int(message_class(message).DESCRIPTOR.fields_by_name[field].number)
 
 
 def _layer(kind: str, data: memoryview) -> tuple[str, list[FloatArray]]:
     name, blobs = "", []
-    for number, body, _ in _fields(data):
+    for number, body, _ in fields(data):
         if number == _number(kind, "name"):
             name = bytes(body).decode(errors="replace")
         elif number == _number(kind, "blobs"):
@@ -72,39 +80,9 @@ def _layer(kind: str, data: memoryview) -> tuple[str, list[FloatArray]]:
 def _blob(data: memoryview) -> FloatArray:
     blob, runs = message_class("BlobProto")(), []
     values, gradients = _number("BlobProto", "data"), _number("BlobProto", "diff")
-    for number, body, whole in _fields(data):
+    for number, body, whole in fields(data):
         if number == values and len(body) % 4 == 0:
             runs.append(np.frombuffer(body, "<f4"))
         elif number != gradients:
             blob.MergeFromString(bytes(whole))
     return blob_array(blob, np.concatenate(runs, dtype=np.float32) if runs else None)
-
-
-def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
-    """Each field of a protobuf message: its number, its value's bytes, and those with the key before them."""
-    end = 0
-    while end < len(data):
-        start = end
-        key, body = _varint(data, start)
-        wire_type = key & 7
-        if wire_type == _BYTES:
-            size, body = _varint(data, body)
-        elif wire_type == _VARINT:
-            size = _varint(data, body)[1] - body
-        elif wire_type in (_FIXED32, _FIXED64):
-            size = 4 if wire_type == _FIXED32 else 8
-        if key < 8 or wire_type not in (_VARINT, _FIXED64, _BYTES, _FIXED32):
-            raise DecodeError("it is not a protobuf message")
-        end = body + size
-        if end > len(data):
-            raise DecodeError(f"a field of {size:,} bytes has only {len(data) - body:,} left")
-        yield key >> 3, data[body:end], data[start:end]
-
-
-def _varint(data: memoryview, start: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(data[start : start + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, start + index + 1
-    raise DecodeError("it ends inside a field")

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dlakit.base.arrays import shape_text
+from dlakit.base.limits import FOLDED_SIZE
 from dlakit.frontends.caffe.site import Site, per_axis
 from dlakit.frontends.emitter import Emitter, pair
 from dlakit.graph import ops
 from dlakit.graph.ops import ShapeError
 from dlakit.graph.parameters import reshaped
+from dlakit.graph.sizes import TooLarge, check_positions
 
 
 class _Axis(NamedTuple):
@@ -39,7 +41,8 @@ def convolution(site: Site) -> list[str]:
     ops.Conv(outputs, groups=groups).output_shape((1, channels, 1, 1))
     first, second = (channels, outputs) if transposed else (outputs, channels)
     if kind == "Im2col":
-        weight, bias = out.literal(np.tile(np.eye(math.prod(kernel)), (channels, 1))), None
+        FOLDED_SIZE.check(outputs * math.prod(kernel), "its matrix", TooLarge)
+        weight, bias = out.literal(np.tile(np.eye(math.prod(kernel), dtype=np.float32), (channels, 1))), None
     else:
         weight = site.blob(0, (first, second // groups, *kernel))
         bias = site.blob(1, (outputs,)) if settings.bias_term else None
@@ -93,6 +96,7 @@ def _spread_axis(out: Emitter, x: str, axis: _Axis, inner: Callable[[str], str])
     y = inner(out.reshape(x, (rows * size, channels, *rest)))
     _, outputs, *rest = out.shapes[y]
     y = out.add(ops.Transpose((0, 2, 4, 3, 1)), out.reshape(y, (rows, size, outputs // axis.kernel, axis.kernel, -1)))
+    FOLDED_SIZE.check(count * size * axis.kernel, "its matrix", TooLarge)
     sums = np.arange(count)[:, None] == _met(axis, size).ravel() - axis.pad
     y = out.add(ops.Transpose((0, 1, 3, 2)), out.add(ops.Dense(count, 3), y, weight=out.literal(sums)))
     return out.reshape(y, (rows, -1, count, *rest))
@@ -100,4 +104,5 @@ def _spread_axis(out: Emitter, x: str, axis: _Axis, inner: Callable[[str], str])
 
 def _met(axis: _Axis, positions: int) -> np.ndarray:
     """The index, in the padded axis, that each tap meets at each position."""
+    check_positions(axis.kernel * positions)
     return np.add.outer(np.arange(axis.kernel) * axis.dilation, np.arange(positions) * axis.stride)

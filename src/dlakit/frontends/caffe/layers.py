@@ -14,6 +14,7 @@ from dlakit.frontends.caffe.site import Site, per_axis
 from dlakit.frontends.emitter import CannotRun, ceil_overhang, pair
 from dlakit.graph import ops, training_ops
 from dlakit.graph.ops import ShapeError
+from dlakit.graph.sizes import check_positions
 
 
 def _inner_product(site: Site) -> str:
@@ -204,6 +205,7 @@ def _tile(site: Site) -> str:
     settings = site.layer.tile_param
     if settings.tiles < 1:
         raise ShapeError(f"its tiles must be at least 1, and is {settings.tiles}")
+    check_positions(settings.tiles)
     return site.out.add(ops.Concat(site.axis(settings.axis)), *[site.x] * settings.tiles)
 
 

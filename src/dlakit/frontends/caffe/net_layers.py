@@ -15,6 +15,7 @@ from dlakit.graph import ops, training_ops
 from dlakit.graph.core import Graph, Layer
 from dlakit.graph.ops import ShapeError
 from dlakit.graph.parameters import Parameter
+from dlakit.graph.sizes import check_shape
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ def layer_graph(layer: Message, bottoms: Sequence[Shape], training: bool) -> Lay
     def declare(index: int, shape: Shape) -> Parameter:
         if min(shape, default=1) < 1:
             raise ShapeError(f"its blob {index} would be {shape_text(shape)}")
+        check_shape(shape, f"its blob {index}")
         blobs[index] = Parameter(f"blob {index}", shape)
         return blobs[index]
 

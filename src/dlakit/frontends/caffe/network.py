@@ -1,5 +1,6 @@
 """From a Caffe net to the graph that runs it for inference."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,10 +55,22 @@ def read_caffe(
         raise ModelError(f"{error}. Correct it.") from None
     store = None
     if weights is not None:
-        store = blobs.bind(values | read_weights(weights), weights)
+        trained = read_weights(weights)
+        store = blobs.bind(values | trained, weights)
+        _notice_early_end(definition, path, list(trained), weights)
     elif all(layer.name in values for layer in blobs.by_layer):
         store = blobs.bind(values, path)
     return single_row(graph, store), store
+
+
+def _notice_early_end(definition: Definition, path: PathLike, trained: Sequence[str], weights: PathLike) -> None:
+    """A prototxt that is cut between two layers still parses, and only its weights show that it went on."""
+    names = {layer.name for layer, _ in definition.layers}
+    if beyond := list(itertools.takewhile(lambda name: name not in names, reversed(trained))):
+        notice(
+            f"{path} ends before {beyond[-1]}, for which {weights} has weights. "
+            "If it is not meant to stop there, it is cut short: copy it again."
+        )
 
 
 def build_graph(definition: Definition, input_shapes: InputShapes | None = None) -> tuple[Graph, Blobs]:
@@ -70,7 +83,7 @@ def build_graph(definition: Definition, input_shapes: InputShapes | None = None)
             needed.update(step.bottoms)
     out, blobs = Emitter(top for step in steps for top in step.tops), Blobs()
     for name, shape in resolve_inputs(_declared_inputs(steps, needed, input_shapes), input_shapes).items():
-        out.builder.add_input(name, shape)
+        out.add_input(name, shape)
     for step in steps:
         if step.layer.type in LAYERS and not needed.isdisjoint(step.tops):
             with out.layer(Layer(step.layer.name or step.tops[0], step.layer.type)):

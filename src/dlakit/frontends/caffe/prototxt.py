@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from google.protobuf import text_format
 
 from dlakit.base.caffe_schema import Message, message_class
-from dlakit.base.errors import FileError, UnsupportedError
-from dlakit.base.files import PathLike, read_bytes
+from dlakit.base.errors import FileError, ModelError, UnsupportedError
+from dlakit.base.files import PathLike, read_text
+from dlakit.base.limits import LAYER_COUNT, PROTOTXT_SIZE
+from dlakit.base.nesting import STRING_OR_COMMENT, check_nesting
 from dlakit.frontends.caffe.upgrade import input_layer, modern_layers
 
-_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|[{}<>\n]|\w+""")
+_TOKEN = re.compile(STRING_OR_COMMENT + r"|[{}<>\n]|\w+")
+_PATHS = ("source", "file", "folder", "net", "prefix", "weights")
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Definition:
 
 def read_definition(path: PathLike) -> Definition:
     text = _read_text(path)
+    lines = _layer_lines(text, path)
     net, unknown_field = message_class("NetParameter")(), None
     try:
         text_format.Parse(text, net)
@@ -33,16 +37,17 @@ def read_definition(path: PathLike) -> Definition:
         try:
             net.Clear()
             text_format.Parse(text, net, allow_unknown_field=True)
-        except (text_format.ParseError, RecursionError):
+        except text_format.ParseError:
             raise unknown_field from None
     if not net.layer and not net.layers:
         raise unknown_field or FileError(f"{path} has no layers. Give the net's deploy prototxt.")
-    return definition_of(net, _layer_lines(text), unknown_field)
+    return definition_of(net, lines, unknown_field)
 
 
 def definition_of(net: Message, lines: list[int] | None = None, unknown_field: FileError | None = None) -> Definition:
     modern = modern_layers(net)
-    layers = list(zip(modern, lines or [0] * len(modern), strict=True))
+    LAYER_COUNT.check(len(modern), "it", ModelError)
+    layers = list(zip(modern, lines if lines and len(lines) == len(modern) else [0] * len(modern), strict=True))
     if net.input:
         layers.insert(0, (input_layer(net), 1))
     return Definition(tuple(layers), net, unknown_field)
@@ -50,11 +55,11 @@ def definition_of(net: Message, lines: list[int] | None = None, unknown_field: F
 
 def read_solver(path: PathLike) -> Message:
     # The opencl branch calls device_id `device`.
-    text = re.sub(r"(?m)^(\s*device)(\s*:)", r"\1_id\2", _read_text(path))
+    text = re.sub(r"(?m)^([ \t]*device)([ \t]*:)", r"\1_id\2", _read_text(path))
     try:
         return text_format.Parse(text, message_class("SolverParameter")())
     except text_format.ParseError as error:
-        if _layer_lines(text):
+        if _layer_lines(text, path):
             raise FileError(f"{path} is a net, not a solver. Give the solver's prototxt, which names it.") from None
         raise _parse_error(path, error) from None
 
@@ -79,7 +84,28 @@ def layers_of(
 
 def _read_text(path: PathLike) -> str:
     # Caffe takes any bytes in a comment, and so do we.
-    return "\n".join(read_bytes(path).decode("utf-8-sig", errors="replace").splitlines())
+    text = read_text(path, PROTOTXT_SIZE, errors="replace")
+    check_nesting(text, path)
+    if "\ufffd" in text or "\\" in text:
+        _check_strings(text, path)
+    return text
+
+
+def _check_strings(text: str, path: PathLike) -> None:
+    """A string that Windows wrote may parse, and then name another file or layer than was meant."""
+    field = ""
+    for token in _TOKEN.finditer(text):
+        quoted, problem = token[0][0] in "\"'", ""
+        if quoted and "\ufffd" in token[0]:
+            problem = "is not UTF-8, but in a code page. Save the file as UTF-8."
+        elif (
+            quoted and field.endswith(_PATHS) and re.search(r"\\(?!x[0-9a-f]{2})[A-Za-z]", token[0].replace("\\\\", ""))
+        ):
+            problem = "has a backslash, which starts an escape here. Write the path with forward slashes."
+        if problem:
+            line = text.count("\n", 0, token.start()) + 1
+            raise FileError(f"{path}, line {line}: {token[0][:80]} {problem}")
+        field = token[0]
 
 
 def _is_included(layer: Message, state: Message) -> bool:
@@ -97,14 +123,16 @@ def _is_included(layer: Message, state: Message) -> bool:
     return (not layer.include or any(map(holds, layer.include))) and not any(map(holds, layer.exclude))
 
 
-def _layer_lines(text: str) -> list[int]:
+def _layer_lines(text: str, path: PathLike) -> list[int]:
     lines, line, depth, field = [], 1, 0, ""
-    for token in _TOKEN.findall(text):
+    for token in (match[0] for match in _TOKEN.finditer(text)):
         if token == "\n":
             line += 1
         elif token in "{<":
             if depth == 0 and field in ("layer", "layers"):
                 lines.append(line)
+                if len(lines) > LAYER_COUNT.most:
+                    raise LAYER_COUNT.refusal(f"{path} has too many layers")
             depth += 1
         elif token in "}>":
             depth -= 1
@@ -114,8 +142,8 @@ def _layer_lines(text: str) -> list[int]:
 
 
 def _solver_for_net(path: PathLike, text: str) -> FileError | None:
-    if re.search(r"(?m)^\s*(base_lr|max_iter|lr_policy)\s*:", text):
-        net = re.search(r"""(?m)^\s*(?:train_)?net\s*:\s*["'](.*?)["']""", text)
+    if re.search(r"(?m)^[ \t]*(base_lr|max_iter|lr_policy)\s*:", text):
+        net = re.search(r"""(?m)^[ \t]*(?:train_)?net\s*:\s*["'](.*?)["']""", text)
         return FileError(f"{path} is a solver, not a net. Give the net's prototxt{f' ({net[1]})' if net else ''}.")
     return None
 
@@ -126,6 +154,8 @@ def _parse_error(path: PathLike, error: text_format.ParseError) -> FileError:
     way_out = "Correct it, or check that the file is a whole Caffe prototxt."
     if "no field named" in reason:
         way_out = "Correct it. Fields that only a fork of Caffe has are not supported."
+    if re.search(r'no field named "\d', reason):
+        way_out = "Write decimals with a point: a comma ends the number."
     if "no value named SPATIAL" in reason:
         way_out = "Write INTEL_SPATIAL, or leave the engine out."
     return FileError(f"{where}: {reason}. {way_out}")

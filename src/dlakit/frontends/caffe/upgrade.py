@@ -1,6 +1,7 @@
 """Brings a net in V0 or V1 syntax, or with inputs declared at its top, to the modern form."""
 
 import itertools
+from collections.abc import Iterable
 
 from dlakit.base.caffe_schema import Message, enum_name, message_class
 from dlakit.base.errors import ModelError
@@ -32,7 +33,7 @@ def modern_layers(net: Message) -> list[Message]:
     layers = list(net.layer) or [_from_old(old) for old in net.layers]
     for index, old in enumerate(net.layers):
         if old.layer.type == "padding":
-            _absorb_padding(layers[index], old.layer.pad, layers[index + 1 :])
+            _absorb_padding(layers[index], old.layer.pad, map(layers.__getitem__, range(index + 1, len(layers))))
     for layer in layers:
         for settings in (layer.data_param, layer.image_data_param, layer.window_data_param):
             for field in filter(settings.HasField, _TRANSFORMS):
@@ -87,7 +88,7 @@ def _assign(message: Message, field: str, value: object) -> None:
         setattr(message, field, value)
 
 
-def _absorb_padding(padding: Message, amount: int, later: list[Message]) -> None:
+def _absorb_padding(padding: Message, amount: int, later: Iterable[Message]) -> None:
     padding.type = "Split"
     for layer in later:
         if set(layer.bottom) & set(padding.top):

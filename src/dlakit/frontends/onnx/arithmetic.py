@@ -131,7 +131,7 @@ def _softmax(site: Site) -> str:
 
 
 def _reduce(site: Site) -> str:
-    axes = site.numbers(1, "axes") or ([] if site.get("noop_with_empty_axes") else range(len(site.shape)))
+    axes = site.integers(1, "axes") or ([] if site.get("noop_with_empty_axes") else range(len(site.shape)))
     kind, add = REDUCTIONS.get(site.node.op_type, "sum"), site.out.add
     before, after = _AROUND_SUM.get(site.node.op_type, (None, None))
     result = add(before, site.x) if before else site.x
@@ -148,7 +148,7 @@ def _arg_extreme(site: Site) -> str:
 
 
 def _top_k(site: Site) -> list[str]:
-    axis, count, add = site.axis(site.get("axis", -1)), site.number(1, "k", 0), site.out.add
+    axis, (count,), add = site.axis(site.get("axis", -1)), site.integers(1, "k"), site.out.add
     largest = site.get("largest", 1)
     x = site.x if largest else add(ops.Function("neg"), site.x)
     values = add(ops.TopK(axis, count, values=True), x)

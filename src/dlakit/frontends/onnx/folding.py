@@ -2,20 +2,26 @@
 
 import math
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import onnx
 
 from dlakit.base.arrays import Array
-from dlakit.frontends.emitter import CannotRun
+from dlakit.base.limits import FOLDED_SIZE
+from dlakit.executor import evaluate
+from dlakit.frontends.emitter import CannotRun, Emitter
+from dlakit.frontends.onnx.arithmetic import ARITHMETIC
+from dlakit.frontends.onnx.growth import most_values
 from dlakit.frontends.onnx.quantized import dequantize_constant, quantize_constant
 from dlakit.frontends.onnx.site import Site
+from dlakit.frontends.onnx.spatial import SPATIAL
+from dlakit.graph.core import Layer
+from dlakit.graph.sizes import TooLarge, check_shape, extent, scratch_shapes
 
 READS_ONLY_SHAPE = {"Shape", "Size"}
-NEVER_CONSTANT = {
-    "Bernoulli", "If", "Loop", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
-    "Scan",
-}  # fmt: skip
+# The reference evaluator would take hours over a large window, or broadcast statistics of the wrong size.
+_OUR_OWN = SPATIAL | {kind: converter for kind, converter in ARITHMETIC.items() if kind.endswith("Normalization")}
 
 
 def fold(site: Site) -> list[Array]:
@@ -25,10 +31,30 @@ def fold(site: Site) -> list[Array]:
             return [np.array(site.shape[site.get("start") : site.get("end")], np.int64)]
         case "Size":
             return [np.array(math.prod(site.shape), np.int64)]
-        case "Constant" if "value" in site.attributes:
-            return [site.get("value")]
+        case "Constant" if isinstance(site.get("value"), np.ndarray):
+            return [site.scope.credit(site.get("value"))]
+        case "Constant" if "sparse_value" in site.attributes:
+            raise CannotRun("its value is a sparse tensor")
         case "Identity":
             return [site.value(0)]
+    results = _worked_out(site)
+    for result in results:
+        check_shape(result.shape, "its result")
+        _require_room(site, extent(result.shape))
+        site.scope.room -= extent(result.shape)
+    return results
+
+
+def _require_room(site: Site, values: int) -> None:
+    if values > site.scope.room:
+        raise FOLDED_SIZE.refusal("its constant result is too large", TooLarge)
+
+
+def _worked_out(site: Site) -> list[Array]:
+    if site.node.op_type in _OUR_OWN:
+        return [_by_executor(site)]
+    _require_room(site, most_values(site))
+    match site.node.op_type:
         case "QuantizeLinear":
             return [quantize_constant(site)]
         case "DequantizeLinear":
@@ -36,11 +62,23 @@ def fold(site: Site) -> list[Array]:
     return _by_reference(site)
 
 
+def _by_executor(site: Site) -> Array:
+    scope = replace(site.scope, out=Emitter(site.node.input), store={})
+    with scope.out.layer(Layer(site.node.name or site.node.output[0], site.node.op_type)):
+        result = _OUR_OWN[site.node.op_type](Site(scope, site.node))
+    tensors: dict[str, Array] = {}
+    for node in scope.out.builder.nodes:
+        for shape in (scope.out.shapes[node.output], *scratch_shapes(node, [tensors[x].shape for x in node.inputs])):
+            _require_room(site, extent(shape))
+        tensors[node.output] = evaluate(node, [tensors[name] for name in node.inputs], scope.store)
+    return tensors[str(result)].astype(site.value(0).dtype)
+
+
 def _by_reference(site: Site) -> list[Array]:
     # It takes a while to import, and most models never need it.
     from onnx.reference import ReferenceEvaluator
 
-    inputs = {name: site.scope.constants[name] for name in site.node.input if name}
+    inputs = {name: site.scope.value(name) for name in site.node.input if name}
     graph = onnx.GraphProto(
         node=[site.node],
         input=[onnx.ValueInfoProto(name=name) for name in inputs],

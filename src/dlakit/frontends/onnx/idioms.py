@@ -18,6 +18,9 @@ Idiom = Callable[[Node, Graph, Store], Sequence[Node] | None]
 """Given the last node of an idiom, the nodes that compute its output in a better way."""
 
 _SAME_ORDER = (0, 1, 2, 3)
+# Recognising an upsampling takes an index for each value, at each step.
+_MOST_TRACED = 1 << 27
+_LONGEST_CHAIN = 16
 
 
 def rewrite(graph: Graph, store: Store, *idioms: Idiom) -> Graph:
@@ -30,7 +33,9 @@ def rewrite(graph: Graph, store: Store, *idioms: Idiom) -> Graph:
 
 def upsampling(node: Node, graph: Graph, _: Store) -> list[Node] | None:
     """Reshapes, transposes and copies that together repeat each pixel, as Keras and `repeat_interleave` write it."""
-    chain = list(_moves_before(node, graph))[::-1] if len(graph.shapes[node.output]) == 4 else []
+    if len(graph.shapes[node.output]) != 4 or math.prod(graph.shapes[node.output]) > _MOST_TRACED:
+        return None
+    chain = list(itertools.islice(_moves_before(node, graph), _LONGEST_CHAIN))[::-1]
     for start, first in enumerate(chain):
         shape = graph.shapes[first.inputs[0]]
         if len(shape) != 4 or math.prod(shape) >= math.prod(graph.shapes[node.output]):

@@ -9,10 +9,11 @@ from dlakit.frontends.emitter import CannotRun
 from dlakit.frontends.onnx.site import Converter, Site
 from dlakit.graph import ops
 from dlakit.graph.ops import ShapeError
+from dlakit.graph.sizes import check_positions
 
 
 def _reshape(site: Site) -> str:
-    sizes = [size if size or site.get("allowzero") else site.shape[axis] for axis, size in enumerate(site.numbers(1))]
+    sizes = [size if size or site.get("allowzero") else site.shape[axis] for axis, size in enumerate(site.integers(1))]
     if site.scope.free_batch and sizes and sizes[0] > 1 and math.prod(sizes[1:]) == math.prod(site.shape):
         # The batch was made free after export, and its old size is still written here.
         sizes[0] = 1
@@ -24,13 +25,13 @@ def _flatten(site: Site) -> str:
 
 
 def _squeeze(site: Site) -> str:
-    axes = [site.axis(axis) for axis in site.numbers(1, "axes")]
+    axes = [site.axis(axis) for axis in site.integers(1, "axes")]
     axes = axes or [axis for axis, size in enumerate(site.shape) if size == 1 and (axis or not site.scope.free_batch)]
     return site.out.reshape(site.x, [size for axis, size in enumerate(site.shape) if axis not in axes])
 
 
 def _unsqueeze(site: Site) -> str:
-    axes, shape = site.numbers(1, "axes"), list(site.shape)
+    axes, shape = site.integers(1, "axes"), list(site.shape)
     for axis in sorted(axis % (len(shape) + len(axes)) for axis in axes):
         shape.insert(axis, 1)
     return site.out.reshape(site.x, shape)
@@ -50,7 +51,7 @@ def _split(site: Site) -> list[str]:
     axis, count = site.axis(site.get("axis", 0)), len(site.node.output)
     part = ceil_div(site.shape[axis], count)
     even = [part] * (count - 1) + [site.shape[axis] - part * (count - 1)]
-    return site.out.split(site.x, axis, site.numbers(1, "split") or even)
+    return site.out.split(site.x, axis, site.integers(1, "split") or even)
 
 
 def _cut(site: Site, tensor: str, ranges: dict[int, range]) -> str:
@@ -59,9 +60,9 @@ def _cut(site: Site, tensor: str, ranges: dict[int, range]) -> str:
 
 
 def _slice(site: Site) -> str:
-    starts, ends = site.numbers(1, "starts"), site.numbers(2, "ends")
-    axes = map(site.axis, site.numbers(3, "axes") or range(len(starts)))
-    parts = zip(axes, starts, ends, site.numbers(4) or [1] * len(starts), strict=True)
+    starts, ends = site.integers(1, "starts"), site.integers(2, "ends")
+    axes = map(site.axis, site.integers(3, "axes") or range(len(starts)))
+    parts = zip(axes, starts, ends, site.integers(4) or [1] * len(starts), strict=True)
     return _cut(site, site.x, {axis: range(site.shape[axis])[start:end:step] for axis, start, end, step in parts})
 
 
@@ -70,23 +71,23 @@ def _gather(site: Site) -> str:
     if not site.is_constant(1) and site.is_constant(0) and len(shape) == 2 and axis == 0:
         return site.out.add(ops.Lookup(shape[1]), site.tensor(1), table=site.parameter(0))
     axis = site.axis(axis)
-    indices = tuple(index + shape[axis] if index < 0 else index for index in site.numbers(1))
+    indices = tuple(index + shape[axis] if index < 0 else index for index in site.integers(1))
     run = range(indices[0], indices[-1] + 1)
-    taken = (
-        _cut(site, site.x, {axis: run}) if indices == tuple(run) else site.out.add(ops.Gather(axis, indices), site.x)
-    )
+    unbroken = indices == tuple(run[: len(indices) + 1])
+    taken = _cut(site, site.x, {axis: run}) if unbroken else site.out.add(ops.Gather(axis, indices), site.x)
     return site.out.reshape(taken, (*shape[:axis], *site.shape_of(1), *shape[axis + 1 :]))
 
 
 def _pad(site: Site) -> str:
-    shape, pads, mode = site.shape, site.numbers(1, "pads"), site.get("mode", "constant")
-    axes = [site.axis(axis) for axis in site.numbers(3) or range(len(shape))]
+    shape, pads, mode = site.shape, site.integers(1, "pads"), site.get("mode", "constant")
+    axes = [site.axis(axis) for axis in site.integers(3) or range(len(shape))]
     given = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
     kept = {axis: range(max(-before, 0), shape[axis] + min(after, 0)) for axis, (before, after) in given.items()}
     result = _cut(site, site.x, kept)
     added = {axis: (max(before, 0), max(after, 0)) for axis, (before, after) in given.items() if max(before, after) > 0}
     if mode == "wrap":
         for axis, amount in added.items():
+            check_positions(len(kept[axis]) + sum(amount))
             indices = np.pad(np.arange(len(kept[axis])), amount, "wrap")
             result = site.out.add(ops.Gather(axis, tuple(indices.tolist())), result)
         return result
@@ -97,18 +98,20 @@ def _pad(site: Site) -> str:
 
 
 def _expand(site: Site) -> str:
-    shape = np.broadcast_shapes(site.shape, tuple(site.numbers(1)))
+    shape = np.broadcast_shapes(site.shape, tuple(site.integers(1)))
     result = site.out.reshape(site.x, (1,) * (len(shape) - len(site.shape)) + site.shape)
     for axis, size in enumerate(site.out.shapes[result]):
         if size != shape[axis]:
+            check_positions(shape[axis])
             result = site.out.add(ops.Gather(axis, (0,) * shape[axis]), result)
     return result
 
 
 def _tile(site: Site) -> str:
     result = site.x
-    for axis, count in enumerate(site.numbers(1)):
+    for axis, count in enumerate(site.integers(1)):
         if count != 1:
+            check_positions(count)
             result = site.out.add(ops.Concat(axis), *[result] * count)
     return result
 

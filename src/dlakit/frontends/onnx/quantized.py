@@ -3,10 +3,11 @@
 import numpy as np
 import onnx
 
-from dlakit.base.arrays import Array
+from dlakit.base.arrays import Array, shape_text
 from dlakit.frontends.emitter import CannotRun
 from dlakit.frontends.onnx.site import Site
 from dlakit.graph import ops
+from dlakit.graph.ops import ShapeError
 
 
 def quantize_constant(site: Site) -> Array:
@@ -44,6 +45,8 @@ def _grid(site: Site) -> tuple[Array, Array]:
     scale = site.value(1).astype(np.float32)
     zero_point = site.value(2).astype(np.float32) if site.has(2) else np.zeros_like(scale)
     shape = () if scale.size == 1 else (-1,) + (1,) * (len(site.shape) - 1 - site.get("axis", 1) % len(site.shape))
+    if {scale.size, zero_point.size} - {1, site.shape[-len(shape)] if shape else 1}:
+        raise ShapeError(f"its {scale.size} scales do not suit an input of {shape_text(site.shape)}")
     return scale.reshape(shape), zero_point.reshape(shape)
 
 

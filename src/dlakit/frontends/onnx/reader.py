@@ -1,24 +1,25 @@
 """From an ONNX model to the graph."""
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 
 import onnx
-import onnx.inliner
-from google.protobuf.message import DecodeError
 
-from dlakit.base.errors import FileError, ModelError, UnsupportedError
-from dlakit.base.files import PathLike, read_bytes
+from dlakit.base.errors import ModelError, UnsupportedError
+from dlakit.base.files import PathLike
 from dlakit.frontends.emitter import CannotRun, Emitter, pruned
 from dlakit.frontends.inputs import AsWritten, Declared, InputShapes, resolve_inputs
 from dlakit.frontends.onnx import idioms, quantized
 from dlakit.frontends.onnx.arithmetic import ARITHMETIC
-from dlakit.frontends.onnx.folding import NEVER_CONSTANT, READS_ONLY_SHAPE, fold
+from dlakit.frontends.onnx.folding import READS_ONLY_SHAPE, fold
+from dlakit.frontends.onnx.growth import FOLDABLE
 from dlakit.frontends.onnx.movement import MOVEMENT
+from dlakit.frontends.onnx.parsing import parse_model, read_model
 from dlakit.frontends.onnx.site import LAYER_KIND, LAYER_NAME, Converter, Scope, Site
 from dlakit.frontends.onnx.spatial import SPATIAL
-from dlakit.frontends.onnx.tensors import tensor_array
+from dlakit.frontends.onnx.tensors import embed, tensor_array
 from dlakit.graph.batch import single_row
 from dlakit.graph.core import Graph, Layer
 from dlakit.graph.parameters import Store
@@ -39,7 +40,7 @@ _OPERATOR_QUANTISED = ("QLinear", "QGemm", "ConvInteger", "MatMulInteger", "Dyna
 
 def read_onnx(path: PathLike, input_shapes: InputShapes | None = None) -> tuple[Graph, Store, AsWritten]:
     """The graph of one row, in NCHW as far as it can be, its weights, and the model before any rewriting."""
-    model = _parse(read_bytes(path), path)
+    model = read_model(path)
     graph, store = _convert(model, Path(path), input_shapes)
     declared = [_declared_shape(value) for value in model.graph.input if value.name in graph.inputs]
     batch = next((sizes[0] for sizes in declared if sizes and isinstance(sizes[0], int)), None)
@@ -50,31 +51,15 @@ def read_onnx(path: PathLike, input_shapes: InputShapes | None = None) -> tuple[
 
 def read_onnx_bytes(data: bytes) -> tuple[Graph, Store]:
     """What `write_onnx` wrote, with its shapes and layers as they were."""
-    return _convert(_parse(data, "the stored host subgraph"), None, None)
-
-
-def _parse(data: bytes, source: PathLike) -> onnx.ModelProto:
-    try:
-        model = onnx.ModelProto.FromString(data)
-    except DecodeError:
-        raise FileError(f"{source} is truncated, damaged or not an ONNX model. Copy or export it again.") from None
-    if not model.graph.output or not model.opset_import:
-        raise FileError(f"{source} is truncated or not an ONNX model: it lacks outputs or an opset. Check the file.")
-    # Protobuf gives bytes for a name that is not UTF-8.
-    names = [value.name for value in (*model.graph.input, *model.graph.output)]
-    names += [tensor.name for tensor in model.graph.initializer]
-    names += [name for node in model.graph.node for name in (node.name, node.op_type, node.domain, *node.output)]
-    if not all(isinstance(name, str) for name in names):
-        raise FileError(f"{source} is damaged: a name in it is not text. Copy or export it again.")
-    try:
-        return onnx.inliner.inline_local_functions(model) if model.functions else model
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-        raise ModelError(f"its local functions cannot be expanded: {error}. Export it without them.") from None
+    return _convert(parse_model(data, "the stored host subgraph"), None, None)
 
 
 def _convert(model: onnx.ModelProto, path: Path | None, input_shapes: InputShapes | None) -> tuple[Graph, Store]:
     source = model.graph
-    opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=_OLDEST_OPSET)
+    opsets = [entry.version for entry in model.opset_import if entry.domain in _STANDARD]
+    if not opsets and any(node.domain in _STANDARD for node in source.node):
+        raise ModelError("it does not say which opset of ONNX it uses, so it may be truncated. Copy it again.")
+    opset = max(opsets, default=_OLDEST_OPSET)
     if not _OLDEST_OPSET <= opset < 1000:
         raise UnsupportedError(f"its opset is {opset}, and dlakit reads {_OLDEST_OPSET} and later. Export it again.")
     stored = {tensor.name for tensor in source.initializer}
@@ -84,12 +69,11 @@ def _convert(model: onnx.ModelProto, path: Path | None, input_shapes: InputShape
     _check_operators(nodes, stored)
     declared = {value.name: _declared_shape(value) for value in inputs}
     free_batch = not any(sizes and isinstance(sizes[0], int) for sizes in declared.values())
-    scope = Scope(
-        Emitter([*declared, *stored, *(name for node in nodes for name in node.output)]), opset, path, free_batch
-    )
+    out = Emitter([*declared, *stored, *(name for node in nodes for name in node.output)])
+    scope = Scope(out, opset, path, free_batch)
     scope.integers.update(value.name for value in inputs if value.type.tensor_type.elem_type in _INTEGERS)
     for name, shape in resolve_inputs(declared, input_shapes).items():
-        scope.out.builder.add_input(name, shape)
+        out.add_input(name, shape)
     _convert_nodes(scope, source, nodes)
     for name in outputs:
         with scope.out.layer(Layer(name, "Constant")):
@@ -99,7 +83,7 @@ def _convert(model: onnx.ModelProto, path: Path | None, input_shapes: InputShape
 
 
 def _convert_nodes(scope: Scope, source: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
-    scope.constants.update({tensor.name: tensor_array(tensor, scope.path) for tensor in source.initializer})
+    scope.constants.update({own.name: scope.credit(tensor_array(own, scope.path)) for own in source.initializer})
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": scope.opset}
     for node in nodes:
@@ -113,6 +97,8 @@ def _convert_nodes(scope: Scope, source: onnx.GraphProto, nodes: Sequence[onnx.N
                     _take_branch(site)
                     continue
                 if node.op_type != "Constant":
+                    for attribute in node.attribute:
+                        embed(attribute.t, scope.path)
                     onnx.checker.check_node(node, context)
                 _convert_node(site)
             except (ValueError, IndexError, KeyError, ZeroDivisionError, onnx.checker.ValidationError) as error:
@@ -148,14 +134,16 @@ def _take_branch(site: Site) -> None:
 
 
 def _folds(node: onnx.NodeProto, constants: Set[str]) -> bool:
-    if node.op_type in NEVER_CONSTANT:
+    if node.op_type not in FOLDABLE:
         return False
     return node.op_type in READS_ONLY_SHAPE or all(name in constants for name in node.input if name)
 
 
 def _layer(node: onnx.NodeProto) -> Layer:
     metadata = {entry.key: entry.value for entry in node.metadata_props}
-    return Layer(metadata.get(LAYER_NAME, node.name or node.output[0]), metadata.get(LAYER_KIND, node.op_type))
+    return Layer(
+        metadata.get(LAYER_NAME, node.name or next(iter(node.output), "")), metadata.get(LAYER_KIND, node.op_type)
+    )
 
 
 def _check_written(scope: Scope, name: str, reader: str) -> None:
@@ -191,16 +179,20 @@ def _needed_in_order(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str], gi
         if (index := waiting.pop()) not in needed:
             needed.add(index)
             waiting += sources[index]
-    order: dict[int, onnx.NodeProto] = {}
-    while len(order) < len(needed):
-        placed = len(order)
-        for index in sorted(needed - order.keys()):
-            if sources[index] <= order.keys():
-                order[index] = nodes[index]
-        if len(order) == placed:
-            stuck = _layer(nodes[min(needed - order.keys())])
-            raise ModelError(f"{stuck} depends on a cycle of nodes. Export the model again.")
-    return list(order.values())
+    readers = defaultdict(list)
+    for index in needed:
+        for source in sources[index]:
+            readers[source].append(index)
+    ready, order = sorted(index for index in needed if not sources[index]), []
+    while ready:
+        order.append(index := heapq.heappop(ready))
+        for reader in readers[index]:
+            sources[reader].remove(index)
+            if not sources[reader]:
+                heapq.heappush(ready, reader)
+    if stuck := needed.difference(order):
+        raise ModelError(f"{_layer(nodes[min(stuck)])} depends on a cycle of nodes. Export the model again.")
+    return [nodes[index] for index in order]
 
 
 def _check_operators(nodes: Sequence[onnx.NodeProto], stored: set[str]) -> None:

@@ -11,11 +11,13 @@ import onnx
 from onnx.helper import get_attribute_value
 
 from dlakit.base.arrays import Array, FloatArray, Shape, shape_text
+from dlakit.base.limits import FOLDED_SIZE
 from dlakit.frontends.emitter import CannotRun, Emitter
 from dlakit.frontends.onnx.tensors import tensor_array
 from dlakit.graph import ops
 from dlakit.graph.ops import ShapeError
 from dlakit.graph.parameters import Derived, Parameter
+from dlakit.graph.sizes import check_positions
 
 # The metadata in which our writer keeps a node's layer, since several nodes cannot share one name.
 LAYER_NAME = "dlakit.layer"
@@ -28,6 +30,8 @@ class Scope:
     opset: int
     path: Path | None
     free_batch: bool
+    room: int = FOLDED_SIZE.most
+    """How many more values may be worked out from constants."""
     constants: dict[str, Array] = field(default_factory=dict)
     store: dict[str, FloatArray] = field(default_factory=dict)
     sites: dict[str, "Site"] = field(default_factory=dict)
@@ -35,9 +39,20 @@ class Scope:
     integers: set[str] = field(default_factory=set)
     """Tensors of an integer type, which the graph holds as floats."""
 
+    def credit(self, stored: Array) -> Array:
+        """Exporters cast, transpose and dequantise what they store, and that must never meet the limit."""
+        self.room += 8 * stored.size
+        return stored
+
+    def value(self, name: str) -> Array:
+        value = self.constants[name]
+        if value.dtype.kind in "OSUc":
+            raise CannotRun(f"{name!r} holds text or complex numbers")
+        return value
+
     def parameter(self, name: str) -> Parameter:
         if name not in self.store:
-            self.store[name] = np.asarray(self.constants[name], np.float32, order="C")
+            self.store[name] = np.asarray(self.value(name), np.float32, order="C")
         return Parameter(name, self.store[name].shape)
 
     def tensor(self, name: str) -> str:
@@ -96,11 +111,19 @@ class Site:
     def value(self, index: int) -> Array:
         if not self.is_constant(index):
             raise CannotRun(f"its input {self.node.input[index]!r} depends on the data, and must be a constant")
-        return self.scope.constants[self.node.input[index]]
+        return self.scope.value(self.node.input[index])
 
     def numbers(self, index: int, attribute: str = "") -> list[Any]:
         """A list that newer opsets give as an input, and older ones as an attribute. Empty if it is absent."""
-        values: list[Any] = np.ravel(self.value(index) if self.has(index) else self.get(attribute, ())).tolist()
+        given = np.ravel(self.value(index) if self.has(index) else self.get(attribute, ()))
+        check_positions(given.size)
+        values: list[Any] = given.tolist()
+        return values
+
+    def integers(self, index: int, attribute: str = "") -> list[int]:
+        values = self.numbers(index, attribute)
+        if not all(isinstance(value, int) for value in values):
+            raise ShapeError(f"its input {index} must hold integers, and holds {values[0]!r}")
         return values
 
     def number(self, index: int, attribute: str, default: float) -> Any:

@@ -13,6 +13,7 @@ from dlakit.frontends.onnx.site import Converter, Site
 from dlakit.graph import ops
 from dlakit.graph.interpolation import interpolation_taps
 from dlakit.graph.ops import ShapeError
+from dlakit.graph.sizes import check_positions
 from dlakit.graph.transposes import TO_NCHW, TO_NHWC
 
 # What to add to a position so that rounding down picks the nearest pixel. Scales are float32, so a position that is
@@ -117,12 +118,14 @@ def _resize(site: Site) -> str:
         raise CannotRun("it sets keep_aspect_ratio_policy or exclude_outside")
     axes = [site.axis(axis) for axis in site.get("axes", range(len(shape)))]
     scales, sizes = [1.0] * len(shape), list(shape)
-    if given := site.numbers(3):
+    if given := site.integers(3):
         # The batch may be written into the sizes.
         for axis, size in zip(axes, given, strict=True):
-            sizes[axis], scales[axis] = (size, size / shape[axis]) if axis else (shape[0], 1.0)
+            sizes[axis], scales[axis] = (size, size / shape[axis]) if axis or site.is_constant(0) else (shape[0], 1.0)
     else:
         for axis, scale in zip(axes, site.numbers(1 if site.scope.opset < 11 else 2, "scales"), strict=True):
+            if not 0 < scale < 2**32:
+                raise ShapeError(f"it scales an axis by {scale}")
             sizes[axis], scales[axis] = math.floor(np.float32(scale) * np.float32(shape[axis])), scale
     if min(sizes) < 1:
         raise ShapeError(f"its output would be {shape_text(tuple(sizes))}")
@@ -138,6 +141,7 @@ def _resize(site: Site) -> str:
 
 def _resize_image(site: Site, image: str, sizes: Sequence[int], scales: Sequence[float]) -> str:
     old, new = site.out.shapes[image][2:], pair(sizes, 1)
+    check_positions(max(*old, *new))
     mode = site.get("mode", "nearest").removeprefix("bi")
     if mode not in ("nearest", "linear", "cubic"):
         raise CannotRun(f"its mode is {mode}")

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnx.inliner
 
 from dlakit.base.errors import UnsupportedError
 from dlakit.executor import Executor
-from dlakit.frontends.onnx import read_onnx_bytes, write_onnx
+from dlakit.frontends.onnx import read_onnx_bytes, whole_model, write_onnx
 from dlakit.graph.batch import single_row
 from dlakit.graph.core import Graph
 from dlakit.graph.parameters import Store
@@ -37,8 +36,7 @@ class Fixed:
 def fix_model(graph: Graph, store: Store, path: Path | None, platform: Platform | None) -> Fixed:
     """`path` is the ONNX file that `graph` was read from, if there is one. Without a platform, nothing is rewritten."""
     if path:
-        model, source, values = onnx.load(path, format="protobuf"), graph, store
-        model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        model, source, values = whole_model(path), graph, store
     else:
         data = write_onnx(graph, store)
         model = onnx.ModelProto.FromString(data)
