@@ -112,7 +112,9 @@ class _Lowering:
                 try:
                     self.views[node.output] = self._lower(node)
                 except Refusal as refusal:
-                    refusals.setdefault(refusal.tensor or node.output, refusal.reason)
+                    # Blaming a node that is on the host already would get `place` no further.
+                    blamed = None if refusal.tensor in self.host_nodes else refusal.tensor
+                    refusals.setdefault(blamed or node.output, refusal.reason)
                     # A stand-in lets the search go on, so that one error can list every layer at fault.
                     shape = self.graph.shapes[node.output]
                     stand_in = self.cubes.builder.add_input(self.cubes.new_name(), cube_shape(shape))
