@@ -18,9 +18,12 @@ _WORRYING = 0.25
 def spot_check(graph: Graph, store: Store, program: Program, data: DataSet) -> None:
     """Gives a notice for each output that is far from the float model's on a few of the calibration rows."""
     ends = {name: _judged_by(graph, name) for name in graph.outputs}
-    executor = Executor(graph.between((), ends.values()), store)
+    part = graph.between((), ends.values())
+    if not part.inputs:
+        return
+    executor = Executor(part, store)
     squares = {name: np.zeros(2) for name in ends.values()}
-    for row in data.sample(_ROWS).batches(1) if executor.graph.inputs else ():
+    for row in data.sample(_ROWS).batches(1):
         try:
             probes = program._probe(row)
         except DataError as error:

@@ -4,6 +4,7 @@ import pytest
 
 from dlakit._model import load_model
 from dlakit.base.errors import Error, FileError, ModelError, OptionError, UnsupportedError
+from support.commands import dlakit
 from support.onnx_models import assert_same_outputs, random_batches, reference_outputs, write_model
 from support.reference import cases
 
@@ -131,8 +132,44 @@ def test_external_data_that_is_short_or_missing(external):
         load_model(external)
 
 
-def test_external_data_stays_in_the_models_folder(tmp_path, external):
-    external.with_name("weights.bin").rename(tmp_path / "main.bin")
-    external.write_bytes(external.read_bytes().replace(b"weights.bin", b"../main.bin"))
-    with pytest.raises(FileError, match="outside its own folder"):
+@pytest.mark.parametrize("way", ["parent", "absolute", "link", "linked folder"])
+def test_external_data_stays_in_the_models_folder(tmp_path, external, way):
+    outside = external.with_name("weights.bin").rename(tmp_path / "main.bin")
+    external.with_name("link").symlink_to(outside)
+    external.with_name("folder").symlink_to(tmp_path)
+    locations = {"parent": "../main.bin", "absolute": str(outside), "link": "link", "linked folder": "folder/main.bin"}
+    model = onnx.load(external, load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = locations[way]
+    external.write_bytes(model.SerializeToString())
+    with pytest.raises(FileError, match="outside its own folder" + ".*cp -L" * way.startswith("link")):
         load_model(external)
+
+
+def test_an_attributes_data_is_not_read_from_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "model").mkdir()
+    path = write_model(
+        tmp_path / "model", "float[1,1] x", "c = ConstantOfShape<value=float[1] {0}>(s); y = Add(x, c)", s=[1]
+    )
+    model = onnx.load(path)
+    value = model.graph.node[0].attribute[0].t
+    value.ClearField("float_data")
+    value.data_location = value.EXTERNAL
+    value.external_data.add(key="location", value="value.bin")
+    path.write_bytes(model.SerializeToString())
+    np.float32([1]).tofile(path.with_name("value.bin"))
+    np.float32([2]).tofile(tmp_path / "value.bin")
+    monkeypatch.chdir(tmp_path)
+    assert load_model(path).run([[0]])["y"] == 1
+
+
+def test_a_download_cache_of_links_is_read(tmp_path, external):
+    (snapshot := tmp_path / "snapshots" / "main").mkdir(parents=True)
+    (tmp_path / "blobs").mkdir()
+    for number, file in enumerate((external, external.with_name("weights.bin"))):
+        file.rename(tmp_path / "blobs" / str(number))
+        (snapshot / file.name).symlink_to(f"../../blobs/{number}")
+    assert dlakit("check", snapshot / "model.onnx", "--target", "xavier", "--fix", tmp_path / "fixed.onnx").text
+    batches = random_batches(load_model(tmp_path / "fixed.onnx")._graph, 1)
+    assert_same_outputs(
+        load_model(snapshot / "model.onnx").run(batches), reference_outputs(tmp_path / "fixed.onnx", batches)
+    )

@@ -127,6 +127,8 @@ def _take_branch(site: Site) -> None:
     if not site.is_constant(0):
         raise CannotRun("its condition depends on the data")
     branch = site.get("then_branch" if site.value(0).item() else "else_branch")
+    if not isinstance(branch, onnx.GraphProto):
+        raise ValueError("it lacks a branch")
     results = zip(branch.output, site.node.output, strict=True)
     nodes = [*branch.node, *(onnx.helper.make_node("Identity", [own.name], [name]) for own, name in results)]
     _check_operators(nodes, {*site.scope.constants, *(tensor.name for tensor in branch.initializer)})
