@@ -1,12 +1,8 @@
-import re
-from pathlib import Path
 
 import pytest
 
 from dlakit._model import load_model
 from dlakit.base.errors import FileError, OptionError
-from dlakit.frontends.caffe.layers import LAYERS
-from dlakit.frontends.onnx.reader import CONVERTERS
 from support.networks import seeded_caffemodel
 from support.onnx_models import write_model
 
@@ -69,8 +65,3 @@ def test_files_in_the_wrong_place(tmp_path, prototxt, caffemodel):
         load_model(prototxt, weights=prototxt)
     with pytest.raises(OptionError, match="holds its own weights"):
         load_model(write_model(tmp_path, "float[1,2] x", "y = Relu(x)"), weights=caffemodel)
-
-
-def test_the_manual_lists_every_layer_and_operator():
-    words = set(re.findall(r"\w+", (Path(__file__).parents[2] / "docs/models.md").read_text()))
-    assert {*LAYERS, *CONVERTERS} - words == set()

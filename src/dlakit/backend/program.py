@@ -85,6 +85,7 @@ class Program(ABC):
         return self._outputs([Execution(_checked_buffers(buffers, self.outputs, "output"))])
 
     def save(self, path: PathLike) -> None:
+        """Write the program's file, whole or not at all."""
         with atomic_output(path) as file:
             file.write(self._file_contents())
 
