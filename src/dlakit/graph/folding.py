@@ -13,6 +13,8 @@ from dlakit.graph.parameters import Derived, Parameter, literal
 
 # From the values of a node's parameters to the factor and the offset that it applies.
 Terms = Callable[..., tuple[Array | float, Array | float]]
+# Each merge wraps the parameters once more, and they are worked out by recursion.
+_MOST_MERGED = 50
 
 
 def fold(graph: Graph, untouched: Collection[str] = ()) -> Graph:
@@ -22,6 +24,7 @@ def fold(graph: Graph, untouched: Collection[str] = ()) -> Graph:
     or a part of the layer before it. A merged node has the first node's layer and the last one's output.
     """
     nodes: dict[str, Node] = {}
+    merged: dict[str, int] = {}
     for node in graph.nodes:
         if node.output not in untouched:
             node = _as_scale(node, graph) or node
@@ -30,7 +33,9 @@ def fold(graph: Graph, untouched: Collection[str] = ()) -> Graph:
             if before and isinstance(before.op, ops.Pad):
                 node = _absorb_padding(before.op, before.inputs, node) or node
             elif before and graph.sole_consumer(source) and is_channel_scale(node):
-                node = _absorb_scale(before, node, graph.shapes[source]) or node
+                count = merged.get(source, 0) + 1
+                if count <= _MOST_MERGED and (both := _absorb_scale(before, node, graph.shapes[source])):
+                    node, merged[node.output] = both, count
         nodes[node.output] = node
     return with_nodes(graph, nodes.values())
 
