@@ -1,6 +1,8 @@
 """`dlakit trace`, and both trace formats, on small traces written here."""
 
 import json
+import shutil
+import zlib
 
 import pytest
 
@@ -78,6 +80,12 @@ def test_every_file_gets_its_own_verdict(cfg, tmp_path):
         ("// doubles", "doubles", "line 1: 'doubles one atom' is not a command"),
         ('"in.dat"', '"absent.dat"', "line 3: cannot read"),
         (CFG, "// nothing", "holds no commands"),
+        ("check_crc", "// ", "t.cfg seems to be cut short: no check follows its write in line 13"),
+        (CFG, "mem_init(pri_mem, 0, 8, ALL_ONE);", "seems to be cut short: it holds no check"),
+        ('"in.dat"', '"../in.dat"', "line 3: the data file ../in.dat is outside the trace's folder"),
+        ('"in.dat"', '"/in.dat"', "outside the trace's folder"),
+        ('"in.dat"', r'"sub\..\..\in.dat"', "outside the trace's folder"),
+        ("SCALE_0, 2", "SCALE_0, " + "9" * 5000, "is not a number of up to 64 bits"),
     ],
 )
 def test_a_cfg_fails(cfg, old, new, message):
@@ -98,6 +106,29 @@ def test_a_faulty_data_file_is_refused(cfg, records, message):
     assert f"in.dat, line 1: {message}" in cfg(records=records).refusal
 
 
+def test_an_empty_data_file_loads_nothing_and_is_named_if_a_check_fails(cfg, tmp_path):
+    assert f"{tmp_path / 'in.dat'} is empty: copy it again" in cfg(records="").refusal
+    on_zeros = cfg(CFG[: CFG.rindex("0x")] + f"{zlib.crc32(bytes(8))});", records="")
+    assert (on_zeros.status, "in.dat is empty, so it loads nothing" in on_zeros.err) == (0, True)
+
+
+def test_a_trace_that_loses_its_last_lines_does_not_pass(data, tmp_path):
+    """Here three interrupts are awaited, each with a check_nothing, before the one whose check compares."""
+    folder = next(
+        path for path in sorted(data.glob("nvdla/recorded_traces/nv_small/*/*.cfg")) if has_waits(path)
+    ).parent
+    (trace,) = shutil.copytree(folder, tmp_path / "t", copy_function=shutil.copyfile).glob("*.cfg")
+    lines = trace.read_text().strip().splitlines()
+    for lost in range(1, 10):
+        trace.write_text("\n".join(lines[:-lost]))
+        assert str(trace) in dlakit("trace", trace, "--target", "nv_small").refusal
+
+
+def has_waits(path):
+    text = path.read_text()
+    return (text.count("check_nothing"), text.count("check_crc")) == (3, 1)
+
+
 def test_a_txn_passes(txn):
     assert txn().text.endswith("(2 checks): 130 cycles (estimated, unvalidated), 0.13 us at 1000 MHz\n")
 
@@ -115,6 +146,10 @@ def test_what_depends_on_timing_is_a_notice(txn):
         ({"golden": "0x00"}, "out.dat holds 1 bytes, and the trace needs 32"),
         ({"text": TXN.replace("0x3 0x1", "0x3 >= 0x2")}, "line 6: BDMA.CFG_CMD & 0x3 is 0x1, expected >= 0x2"),
         ({"text": TXN.replace("100d 0x1", "100d 0x0")}, "line 9: nothing can end the wait for the interrupt. BDMA has"),
+        ({"text": TXN.replace("in.dat", "../in.dat")}, "outside the trace's folder"),
+        ({"text": TXN.replace("out.dat", "/out.dat")}, "outside the trace's folder"),
+        ({"text": TXN.replace("0x20 in.dat", "0x40 in.dat")}, "in.dat holds 32 bytes, and the trace needs 64"),
+        ({"text": TXN[: TXN.index("write_reg 0xffff100c")]}, "cut short: it loads memory and runs no layer"),
         ({"text": "wait"}, "No layer is enabled"),
         ({"text": "write_reg 0x1"}, "write_reg takes ADDRESS VALUE"),
         ({"target": "nv_small"}, "Pass --target nv_full"),

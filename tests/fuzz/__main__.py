@@ -12,11 +12,20 @@ import sys
 import tempfile
 import time
 import traceback
+from importlib.util import find_spec
 from pathlib import Path
 
 import atheris
 
 from support import sanitisers
+
+# They take most of the time of a simulation, and have hardly a branch to guide the search.
+BUSY_MODULES = [
+    "dlakit.backend.bitfields",
+    "dlakit.nvdla.driver.bus",
+    "dlakit.nvdla.hardware.registers",
+    "dlakit.nvdla.simulator.units",
+]
 
 
 def main():
@@ -31,7 +40,7 @@ def main():
     logging.getLogger("dlakit").disabled = True
     if options.child:
         # It stays on throughout, since dlakit imports much of itself only when needed.
-        with atheris.instrument_imports(include=["dlakit"], enable_loader_override=False):
+        with atheris.instrument_imports(include=["dlakit"], exclude=BUSY_MODULES, enable_loader_override=False):
             sanitisers.activate()
             fuzz(options)
     sanitisers.activate()
@@ -42,15 +51,18 @@ def main():
         parser.error(f"choose from {', '.join(targets)}")
     names, environment = options.targets or targets, None
     if any(targets[name].sanitised for name in names) and not sanitisers.is_loaded():
-        # GCC's runtime would swallow the coverage that atheris reports.
-        runtime = f"{atheris.path()}/asan_with_fuzzer.so"
-        environment = sanitisers.environment(sanitisers.build(options.folder), runtime)
+        environment = sanitisers.environment(sanitisers.build(options.folder), atheris_runtimes())
     if options.replay and environment:
         os.execve(sys.executable, [sys.executable, "-m", "fuzz", *sys.argv[1:]], environment)
     if options.replay:
         cap_memory(options.memory)
         return replay(targets[options.targets[0]], options.replay)
     return max(run_child(name, options, environment if targets[name].sanitised else None) for name in names)
+
+
+def atheris_runtimes():
+    """GCC's would swallow the coverage. This one holds libFuzzer too, which must find our mutator as it loads."""
+    return [f"{atheris.path()}/asan_with_fuzzer.so", find_spec("atheris.custom_mutator").origin]
 
 
 def run_child(name, options, environment):

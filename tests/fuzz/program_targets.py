@@ -5,6 +5,7 @@ import json
 import zlib
 from contextlib import suppress
 from dataclasses import fields, replace
+from functools import cache
 from random import Random
 
 import numpy as np
@@ -40,11 +41,11 @@ _LARGEST_SEED = 50_000
 
 
 def _use_program(data, path):
-    """Every input is loaded and run. The commands are slow to start, so each sees one input in eight."""
+    """Every input is loaded and run. The commands are slow to start, so each sees one input in sixteen."""
     choice = zlib.crc32(data)
     with small_machine(choice >> 8):
-        if choice % 8 < len(_COMMANDS):
-            name, *flags = _COMMANDS[choice % 8]
+        if choice % 16 < len(_COMMANDS):
+            name, *flags = _COMMANDS[choice % 16]
             with saved(data, path):
                 commands.dlakit("--debug", name, path, *flags, *["-o", path.parent / "export"] * (name == "export"))
         with saved(data, path):
@@ -63,8 +64,7 @@ def loadable(data, folder):
     """What is no loadable also serves as the output file of a board."""
     _use_program(data, folder / "net.nvdla")
     if not is_loadable(data):
-        for name in ("int8", "fp16"):
-            program = dlakit.load_program(folder / f"{name}.nvdla")
+        for program in _compiled(folder).values():
             with saved(data, folder / "output.dimg") as path:
                 compare_output(program, bytes(program.outputs[0].size), path)
 
@@ -86,6 +86,7 @@ def loadable_seeds(folder):
     return seeds + [path.read_bytes() for path in paths if path.stat().st_size < _LARGEST_SEED]
 
 
+@cache
 def _compiled(folder):
     sketch = Sketch()
     x = sketch.conv(sketch.input(3, 5, 5), 4, pads=[1] * 4)

@@ -25,7 +25,7 @@ def build(folder, optimisation="-O1"):
     digest = hashlib.sha1(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))).hexdigest()
     library = folder.resolve() / f"kernels-{digest[:12]}{optimisation}.so"
     checks = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
-    flags = ["-std=gnu11", optimisation, "-g1", "-shared", "-fPIC", "-pthread", *checks]
+    flags = ["-std=gnu11", optimisation, "-g1", "-w", "-shared", "-fPIC", "-pthread", *checks]
     # The sanitisers' own code comes from whichever runtime the child starts with.
     linking = ["-nodefaultlibs", "-lgcc", "-lm", "-lc", "-o", library]
     if not library.exists():
@@ -34,16 +34,17 @@ def build(folder, optimisation="-O1"):
     return library
 
 
-def environment(library, runtime=None):
-    """`runtime` takes the place of GCC's two."""
+def environment(library, runtimes=None):
+    """`runtimes` take the place of GCC's two."""
     queries = (["gcc", f"-print-file-name=lib{name}.so"] for name in ("asan", "ubsan"))
-    runtimes = [runtime] if runtime else [subprocess.check_output(query, text=True).strip() for query in queries]
+    runtimes = runtimes or [subprocess.check_output(query, text=True).strip() for query in queries]
     return os.environ | {
         _LIBRARY: str(library),
         # Python is not built with the sanitisers, which have to be loaded before it. Without the C++ library there
         # too, they cannot follow the exceptions of extension modules.
         "LD_PRELOAD": " ".join([*runtimes, "libstdc++.so.6"]),
-        "ASAN_OPTIONS": "detect_leaks=0:abort_on_error=1:allocator_may_return_null=1:quarantine_size_mb=32",
+        "ASAN_OPTIONS": "detect_leaks=0:abort_on_error=1:allocator_may_return_null=1:quarantine_size_mb=32:"
+        "malloc_context_size=0",
         "UBSAN_OPTIONS": "abort_on_error=1:print_stacktrace=1",
     }
 

@@ -67,7 +67,7 @@ def test_a_dependency_that_cannot_be_met_is_an_error_not_a_hang():
 
 def test_a_loop_in_the_graph_is_an_error_not_a_hang():
     looping = with_blob(adder(), "dep_graph", lambda graph: graph[:16] + b"\0\0" + graph[18:])
-    with pytest.raises(HardwareError, match="at operation 0 .* gives it to the SDP twice"):
+    with pytest.raises(HardwareError, match=r"at operation 0 .* gives it to the SDP twice"):
         load(looping)
 
 

@@ -55,6 +55,11 @@ def test_a_spec_of_the_first_release_has_its_map_and_its_wide_entries(tmp_path):
         ("#include", "#define PDP_DISABLE\n#include", "defines both PDP_ENABLE and PDP_DISABLE"),
         ("WIDTH_32\n#define CBUF", "WIDTH_8\n#define CBUF", "sets CBUF_BANK_WIDTH to 8; .* must be 32"),
         ("#include", "#ifdef BIG\n#include", "uses #if"),
+        ("MEMIF_WIDTH_64", "MEMIF_WIDTH_0", "sets PRIMARY_MEMIF_WIDTH to 0"),
+        ("#include", "#define PDP_THROUGHPUT_0\n#include", "sets PDP_THROUGHPUT to 0"),
+        ("#include", "#define PDP_THROUGHPUT_l\n#include", "sets PDP_THROUGHPUT to L"),
+        ("#include", "define PDP_THROUGHPUT_2\n#include", "has the line 'DEFINE PDP_THROUGHPUT_2'"),
+        pytest.param("DEPTH_128", "DEPTH_" + "9" * 5000, "Give a small whole number", id="5000 digits"),
         ("INT8", "FP16", "builds only INT8"),
     ],
 )

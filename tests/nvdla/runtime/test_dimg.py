@@ -28,7 +28,9 @@ def test_both_forms_of_the_file(result):
     )
 
 
-@pytest.mark.parametrize("text", [b"-1 0 1 2 3 4 ", b"\xef\xbb\xbf-1,0,1\r\n2,3,4\r\n\r\n", b"-1 0 1 2 3 4".ljust(24)])
+@pytest.mark.parametrize(
+    "text", [b"-1 0 1 2 3 4 ", b"\xef\xbb\xbf-1,0,1\r\n2,3,4\r\n\r\n", b"\xef\xbb\xbf-1;0 1 2 3 4".ljust(24)]
+)
 def test_text_matches_however_it_was_saved(result, tmp_path, text):
     assert compare(result, tmp_path, text) is None
 

@@ -169,6 +169,8 @@ def _read_spec(path: Path) -> Config:
     lines = [line.strip() for line in text.upper().split("\n")]
     if any(re.match(r"#\s*(IF|UNDEF)", line) for line in lines):
         raise FileError(f"{path} uses #if or #undef, which dlakit does not evaluate. Keep only the #define lines.")
+    if stray := next((line for line in lines if line and not line.startswith("#")), None):
+        raise FileError(f"{path} has the line {stray[:60]!r}. Write each setting as in '#define PDP_ENABLE'.")
     settings: dict[str, str] = {}
     for match in filter(None, (re.match(r"#\s*DEFINE\s+(\w+)_([^\W_]+)\b", line) for line in lines)):
         key, value = match.groups()

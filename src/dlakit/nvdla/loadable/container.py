@@ -17,6 +17,7 @@ FEATURE_X8 = 37
 """The pixel format of a tensor whose atoms have eight bytes."""
 _LARGEST_FILE = 2**31 - 1
 _BLOB_ALIGNMENT = 64
+_LIST_ALIGNMENT = 8
 
 U64 = Annotated[int, "Q"]
 
@@ -229,6 +230,11 @@ def read_container(data: memoryview) -> Container:
     return container
 
 
+def lacks_padding(data: memoryview) -> bool:
+    """What `write_container` makes ends on a multiple of 64, in a few bytes that nothing refers to."""
+    return 0 < -len(data) % _BLOB_ALIGNMENT < _LIST_ALIGNMENT
+
+
 def write_container(container: Container) -> memoryview:
     import flatbuffers
 
@@ -251,7 +257,7 @@ def _write(builder: Any, kind: Any, value: Any) -> int:
     if get_origin(kind) is tuple:
         item = get_args(kind)[0]
         if code := _code(item):
-            return _write_vector(builder, struct.pack(f"<{len(value)}{code[1:]}", *value), len(value), 8)
+            return _write_vector(builder, struct.pack(f"<{len(value)}{code[1:]}", *value), len(value), _LIST_ALIGNMENT)
         items = [_write(builder, item, each) for each in value]
         builder.StartVector(4, len(items), 4)
         for offset in reversed(items):

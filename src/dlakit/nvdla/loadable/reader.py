@@ -20,6 +20,7 @@ from dlakit.nvdla.loadable.container import (
     TensorEntry,
     damaged,
     is_loadable,
+    lacks_padding,
     read_container,
 )
 from dlakit.nvdla.loadable.descriptors import (
@@ -180,6 +181,8 @@ class _Reader:
         if container.version[:2] != Container.version[:2]:
             version = ".".join(map(str, container.version))
             raise UnsupportedError(f"it is a loadable of version {version}; dlakit reads NVIDIA's 0.7.")
+        if self.metadata and lacks_padding(data):
+            raise DamagedError("its last bytes are missing")
         for address in container.addresses:
             _item(self.regions, address.memory, "region")
         LOADABLE_LIST.check(sum(len(submit.tasks) for submit in container.submits), "its list of tasks to run")

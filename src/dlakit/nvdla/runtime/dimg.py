@@ -82,7 +82,7 @@ def _as_nvidia_reads(program: NvdlaProgram, buffer: bytes) -> Array:
 
 
 def _looks_like_numbers(data: bytes) -> bool:
-    return bool(re.fullmatch(rb"[-+.,0-9einfa\s]*\d[-+.,0-9einfa\s]*", data))
+    return bool(re.fullmatch(rb"(\xef\xbb\xbf)?[-+.,;0-9einfaEINFA\s]+", data) and re.search(rb"\d", data))
 
 
 def _binary_values(data: bytes, path: PathLike, cube: Array) -> Array:
