@@ -187,7 +187,7 @@ class RandomLayers:
         return native.Pooling(source, out, method, kernel, stride, padding, reciprocals, pad_sums, self.chance())
 
     def normalization(self):
-        size = self.between(1, 50), self.between(1, 8), self.between(1, 8)
+        size = self.between(1, 50), self.between(1, 8), self.pick(*[self.between(1, 8)] * 9, 70)
         source = self.cube(*size)
         out = source if self.chance(0.2) else self.cube(*size)
         window, multiply = self.pick(0, 0, 3, 5, 7, 9), self.chance()

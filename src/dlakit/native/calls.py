@@ -1,44 +1,41 @@
 """Layers made ready to run."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from functools import cached_property
 
 from dlakit.native.jobs import Job, JobList
 from dlakit.native.layers import Layer
 from dlakit.native.library import TWINS
+from dlakit.native.merging import merge_tiles
 from dlakit.native.paths import kernel_path
-
-
-@dataclass(frozen=True)
-class _Step:
-    layer: Layer
-    job: Job | None  # None leaves the layer to its twin
 
 
 class Call:
     """Layers that run in order. It keeps their arrays alive, and reads all but weights and LUTs afresh each time."""
 
-    def __init__(self, steps: list[_Step]) -> None:
-        self._steps = steps
-        jobs = [step.job for step in steps if step.job is not None]
-        self._jobs = JobList(jobs) if jobs and len(jobs) == len(steps) else None
+    def __init__(self, layers: list[Layer], path: str) -> None:
+        self._layers, self._path = layers, path
 
     def __call__(self, threads: int = 1) -> None:
         """Each layer is shared among `threads`. The result does not depend on their number."""
-        if self._jobs:
+        if self._path != TWINS:
             self._jobs.run(threads)
             return
         from dlakit.native.twins import run_twin
 
-        for step in self._steps:
-            run_twin(step.layer)
+        for layer in self._layers:
+            run_twin(layer)
+
+    @cached_property
+    def _jobs(self) -> JobList:
+        """Made late, since most calls only ever run as part of a chain."""
+        return JobList([Job(layer, self._path) for layer in merge_tiles(self._layers)])
 
 
 def prepare(layer: Layer) -> Call:
-    path = kernel_path()
-    return Call([_Step(layer, None if path == TWINS else Job(layer, path))])
+    return Call([layer], kernel_path())
 
 
 def chain(calls: Iterable[Call]) -> Call:
     """One call that does the work of many, with no return to Python in between."""
-    return Call([step for call in calls for step in call._steps])
+    return Call([layer for call in calls for layer in call._layers], kernel_path())

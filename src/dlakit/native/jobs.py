@@ -22,6 +22,7 @@ _NO_CUBE = (0,) * 10
 _NO_UNIT = (0,) * 12
 _NO_LUT = (0,) * 23
 _UNCONVERTED = 0, 1, 0
+_LARGEST_SQUARE = 256**2  # of int8 once CDP has converted it
 
 
 def _cube(cube: Array) -> _Words:
@@ -140,8 +141,9 @@ class Job:
 
     def _normalization(self, layer: Normalization) -> _Words:
         bits = 8 * layer.source.itemsize
+        known = np.zeros(layer.window * _LARGEST_SQUARE + 1 if bits == 8 else 1, np.int32)
         return (
-            *(layer.channels, layer.window, layer.multiply, layer.nan_to_zero),
+            *(layer.channels, layer.window, layer.multiply, layer.nan_to_zero, self._address_of(known)),
             *_converter(layer.input_converter, offset_bits=bits, shift_bits=5),
             *_converter(layer.output_converter, offset_bits=25 if bits == 8 else 32),
             *self._lut(layer.lut, 38, 8 if layer.source.dtype == np.float16 else 6 if bits == 8 else 7),

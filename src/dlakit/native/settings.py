@@ -54,7 +54,7 @@ class Slope:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Half of a LUT. `entries` are int16, and are copied when the layer is prepared."""
+    """Half of a LUT. `entries` are int16, and must not change."""
 
     entries: Array
     start: int = 0

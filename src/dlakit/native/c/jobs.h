@@ -6,7 +6,7 @@
 #include <string.h>
 
 /* Raise this with LAYOUT in library.py whenever a record changes, so that an old build is noticed. */
-#define LAYOUT 2
+#define LAYOUT 3
 
 #define EXPORT __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
@@ -99,6 +99,7 @@ typedef struct {
 
 typedef struct {
     Word channels, window, multiply, nan_to_zero;
+    Word known; /* int8: twice the LUT's answer plus one for each sum of squares met so far, else 0 */
     Converter input, output;
     Lut lut;
 } Normalization;

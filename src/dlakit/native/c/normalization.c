@@ -1,8 +1,11 @@
 /* CDP, the cross-channel processor. */
+#include <stdatomic.h>
+
 #include "numbers.h"
 
 /* A ring of the latest channels of a pixel, so that the output may overwrite the input. Windows reach at most 4. */
 #define RING 16
+#define STRETCH 64
 #define NEAR(ring, channel) ring[(channel) & (RING - 1)]
 
 INLINE int data_bits(Word type) { return type == INT8 ? 8 : 16; }
@@ -78,9 +81,54 @@ static void translate_bytes(const Job *job, Share share) {
     }
 }
 
+/* Threads may fill in the same answer at once. */
+INLINE int64_t remembered_lut(const Normalization *layer, _Atomic int32_t *known, int32_t key) {
+    int32_t answer = atomic_load_explicit(&known[key], memory_order_relaxed);
+    if (!answer) {
+        answer = 2 * (int32_t)cdp_integer_lut(&layer->lut, key) + 1;
+        atomic_store_explicit(&known[key], answer, memory_order_relaxed);
+    }
+    return answer >> 1;
+}
+
+/* LRN on int8, for a stretch of one line. The ring holds the stretch of each of the latest channels. */
+static void normalize_stretch(const Job *job, const int16_t *converted, Word y, Word x, Word count) {
+    const Normalization *layer = &job->normalization;
+    const Cube source = job->source, out = job->out;
+    const Converter output = layer->output;
+    const Word reach = layer->window / 2, multiply = layer->multiply;
+    _Atomic int32_t *known = (_Atomic int32_t *)AT(layer->known);
+    int16_t values[RING][STRETCH] = {0};
+    int32_t sums[STRETCH] = {0};
+    for (Word channel = -reach; channel < lanes(&out); channel++) {
+        int16_t *newest = NEAR(values, channel + reach), *oldest = NEAR(values, channel - reach - 1);
+        memset(newest, 0, sizeof *values);
+        if (channel + reach < layer->channels) {
+            const char *from = channel_start(&source, channel + reach) + y * source.line_stride;
+            for (Word i = 0; i < count; i++) newest[i] = converted[(uint8_t)from[(x + i) * source.pixel_stride]];
+        }
+        for (Word i = 0; i < STRETCH; i++) sums[i] += newest[i] * newest[i] - oldest[i] * oldest[i];
+        if (channel < 0) continue;
+        char *to = channel_start(&out, channel) + y * out.line_stride + x * out.pixel_stride;
+        for (Word i = 0; i < count; i++) {
+            int64_t result = remembered_lut(layer, known, sums[i]) * (multiply ? NEAR(values, channel)[i] : 1);
+            to[i * out.pixel_stride] = (char)convert(result, &output, 8);
+        }
+    }
+}
+
+static void normalize_bytes(const Job *job, Share share) {
+    int16_t converted[256];
+    for (int byte = 0; byte < 256; byte++)
+        converted[byte] = (int16_t)converted_input(&job->normalization, INT8, (int8_t)byte);
+    for (Word y = share_start(share, job->out.height); y < share_end(share, job->out.height); y++)
+        for (Word x = 0; x < job->out.width; x += STRETCH)
+            normalize_stretch(job, converted, y, x, MIN(STRETCH, job->out.width - x));
+}
+
 void normalize(const Job *job, Share share) {
-    if (job->source.type == INT8 && !job->normalization.window) {
-        translate_bytes(job, share);
+    if (job->source.type == INT8) {
+        (job->normalization.window ? normalize_bytes : translate_bytes)(job, share);
         return;
     }
     Word width = job->out.width, pixels = job->out.height * width;
