@@ -8,6 +8,7 @@ from dlakit.backend.program import Program
 from dlakit.base.errors import FileError, OptionError
 from dlakit.base.files import PathLike, read_bytes
 from dlakit.base.notices import notice
+from dlakit.base.pools import Where
 from dlakit.data.datasets import Data, DataSet, open_data
 from dlakit.data.preprocessing import Preprocessing, with_default_order
 from dlakit.devices import CPU, open_device
@@ -32,12 +33,15 @@ def compile(
     sram_size: int = DEFAULT_SRAM_SIZE,
     save_calibration_table: PathLike | None = None,
     device: str = "cpu",
+    scheduler: str | None = None,
+    workers: int | None = None,
 ) -> Program:
     """Compile a model for an NVDLA configuration, given by its name or its `.spec` file.
 
     int8 needs `calibration` (a float batch, a dict of them, uint8 pictures, or the path of a data set) or a
     `calibration_table`, unless the model has its own scales. `preprocessing` is applied to pictures, and is stored.
-    `device` runs the float model for calibration, and the layers that fall back to the host.
+    `device` runs the float model for calibration, and the layers that fall back to the host. With the address of a
+    Dask `scheduler`, or a number of local `workers`, calibration runs there, and gives the same program.
     """
     from dlakit.backend.spot_check import spot_check
     from dlakit.nvdla.compiler import binding, image_input, lowering, planning, scales
@@ -45,6 +49,7 @@ def compile(
     if not isinstance(model, Model):
         raise OptionError(f"the model is a {type(model).__name__}. Pass what dlakit.load_model returns.")
     machine = Target(resolve_target(target), precision, input_format, sram_size)
+    where = Where(scheduler, workers, device)
     graph, store, place = model._graph, model._weights(), open_device(device)
     preprocessing = with_default_order(preprocessing, model._channel_order)
     pixel_ranges = image_input.pixel_ranges(graph, preprocessing)
@@ -54,14 +59,21 @@ def compile(
     if not allow_fallback:
         placement.require_whole(graph, machine.config.name)
     plan = planning.plan(graph, machine, placement)
-    chosen = scales.choose_scales(plan, store, source, pixel_ranges, place)
+    if where and not isinstance(source, DataSet):
+        notice("workers only calibrate, and there is no calibration data, so they are not used.")
+        where = Where()
+    with where.open() as pool:
+        chosen = scales.choose_scales(plan, store, source, pixel_ranges, place, pool)
+        ranges = (
+            {} if save_calibration_table is None else scales.source_ranges(plan, store, chosen, source, place, pool)
+        )
     program = runtime.load(binding.bind(plan, store, chosen, preprocessing), device=device)
 
     if isinstance(source, DataSet):
         spot_check(graph, store, program, source)
     image_input.give_notices(plan, program.inputs, preprocessing)
     if save_calibration_table is not None:
-        write_table(save_calibration_table, graph, scales.source_ranges(plan, store, chosen, source, place))
+        write_table(save_calibration_table, graph, ranges)
     return program
 
 

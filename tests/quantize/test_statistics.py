@@ -7,8 +7,8 @@ from dlakit.graph.core import Layer, Node
 from dlakit.graph.parameters import literal
 from dlakit.quantize.encoding import Encoding
 from dlakit.quantize.equalisation import ChannelPeaks
-from dlakit.quantize.histogram import Histogram
-from dlakit.quantize.rounding import WindowStatistics
+from dlakit.quantize.histogram import Histogram, Tally
+from dlakit.quantize.rounding import WindowStatistics, windows_at
 from dlakit.quantize.tables import Range
 
 
@@ -23,7 +23,7 @@ def test_the_best_range_beats_the_extremes_on_a_long_tail(magnitude):
     values = (np.random.default_rng(0).laplace(0, magnitude, (4, 250_000))).astype(np.float32)
     histogram = Histogram()
     for part in values:
-        histogram.add(part)
+        histogram.add(Tally.of(part))
     assert histogram.extremes == Range(values.min(), values.max())
     assert rounding_error(values, histogram.best_range()) < 0.8 * rounding_error(values, histogram.extremes)
 
@@ -42,7 +42,7 @@ def test_adaptive_rounding_beats_the_nearest_on_new_inputs_and_keeps_zeros(group
     weights = rng.uniform(-127, 127, (8, 80 // groups, 3, 3)).astype(np.float32)
     weights[:, 5] = 0
     statistics = WindowStatistics(op, 80, len(seen))
-    statistics.add(seen)
+    statistics.add(windows_at(op, seen, statistics.draw_places(len(seen), 9)))
     rounded = statistics.round(weights)
 
     def response(kernels, x):

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
@@ -32,8 +32,7 @@ class Workers:
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """The results in order. Only a few are held at a time."""
-        items = list(items)
-        if self.threads == 1 or len(items) == 1:
+        if self.threads == 1 or (isinstance(items, Sized) and len(items) == 1):
             yield from map(function, items)
             return
         pending: deque[Future[R]] = deque()

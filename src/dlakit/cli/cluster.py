@@ -39,6 +39,8 @@ def command(
         str, typer.Option("--device", metavar="DEVICE", help="cpu, cuda[:N], opencl[:N] or gpu[:N].")
     ] = "cpu",
     threads: Annotated[int | None, text_option("--threads", "N", "[default: every core]")] = None,
+    scheduler: options.Scheduler = None,
+    workers: options.Workers = None,
     memory_budget: Annotated[int, typer.Option(metavar="MIB", help="Beyond the samples.")] = MEMORY_BUDGET >> 20,
     columns: Annotated[str | None, text_option("--columns", "A,B", "CSV: names, or numbers from 1.")] = None,
     skip_lines: Annotated[int | None, text_option("--skip-lines", "N", "CSV: lines to ignore at the top.")] = None,
@@ -66,6 +68,8 @@ def command(
             metric=metric,
             device=device,
             threads=threads,
+            scheduler=scheduler,
+            workers=workers,
             memory_budget=memory_budget << 20,
         )
     except DataError as error:

@@ -41,6 +41,8 @@ def command(
     ] = DEFAULT_SRAM_SIZE,
     flags: PreprocessingFlags,
     device: options.DeviceName = "cpu",
+    scheduler: options.Scheduler = None,
+    workers: options.Workers = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile a Caffe or ONNX model to a loadable."""
@@ -60,6 +62,8 @@ def command(
         sram_size=sram_size,
         save_calibration_table=save_calibration_table,
         device=device,
+        scheduler=scheduler,
+        workers=workers,
     )
     program.save(output)
     size = output.stat().st_size

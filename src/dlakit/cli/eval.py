@@ -3,14 +3,15 @@ from typing import Annotated
 
 import typer
 
+from dlakit.base.pools import Where
 from dlakit.cli import options
-from dlakit.cli.options import PreprocessingFlags, text_option, with_preprocessing_flags
+from dlakit.cli.options import NetworkOptions, text_option, with_network_options
 from dlakit.cli.output import print_json
 from dlakit.cli.programs import open_network
 from dlakit.report.accuracy import measure_accuracy
 
 
-@with_preprocessing_flags
+@with_network_options
 def command(
     program: options.NetworkPath,
     data: Annotated[str, typer.Argument(metavar="DATA", help="A folder of images, LMDB, IDX, .npy or .npz[:key].")],
@@ -18,18 +19,16 @@ def command(
     labels: Annotated[
         str | None, text_option("--labels", "FILE", "IDX, an array or a `file label` list. [default: sub-folders]")
     ] = None,
-    weights: options.Weights = None,
-    input_shape: options.InputShapes = None,
-    target: options.Target = None,
-    calibration_table: options.CalibrationTable = None,
-    flags: PreprocessingFlags,
-    threads: options.Threads = None,
-    device: options.DeviceName = "cpu",
+    opening: NetworkOptions,
+    scheduler: options.Scheduler = None,
+    workers: options.Workers = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure accuracy over a labelled data set."""
-    network, feed = open_network(program, weights, input_shape, target, calibration_table, threads, flags, device)
-    accuracy = measure_accuracy(network, feed.open([data], labels))
+    where = Where(scheduler, workers, opening.device)
+    # Each thread of a worker has a batch of its own.
+    network, feed = open_network(program, opening, default_threads=1 if where else None)
+    accuracy = measure_accuracy(network, feed.open([data], labels), where)
     if as_json:
         print_json(dataclasses.asdict(accuracy))
         return

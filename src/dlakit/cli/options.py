@@ -47,6 +47,8 @@ Html = Annotated[Path | None, text_option("--html", "FILE", "Also write the repo
 DeviceName = Annotated[
     str, text_option("--device", "DEVICE", "For float layers: cpu, cuda[:N], opencl[:N] or gpu[:N]. [default: cpu]")
 ]
+Scheduler = Annotated[str | None, text_option("--scheduler", "ADDRESS", "Run on the Dask cluster there.")]
+Workers = Annotated[int | None, text_option("--workers", "N", "Run on so many local Dask workers.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 
@@ -103,19 +105,41 @@ class PreprocessingFlags:
         return settings
 
 
+@dataclass(frozen=True, kw_only=True)
+class NetworkOptions:
+    """How to open a PROGRAM that may be a float model."""
+
+    weights: Weights = None
+    input_shape: InputShapes = None
+    target: Target = None
+    calibration_table: CalibrationTable = None
+    flags: PreprocessingFlags
+    threads: Threads = None
+    device: DeviceName = "cpu"
+
+
 def with_preprocessing_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer the six preprocessing flags in place of the command's keyword `flags: PreprocessingFlags`."""
-    flags = inspect.signature(PreprocessingFlags).parameters
+    return _spread(command, "flags", PreprocessingFlags)
+
+
+def with_network_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The same for the keyword `opening: NetworkOptions`."""
+    return with_preprocessing_flags(_spread(command, "opening", NetworkOptions))
+
+
+def _spread(command: Callable[..., None], keyword: str, group: type) -> Callable[..., None]:
+    fields = inspect.signature(group).parameters
 
     @functools.wraps(command)
     def wrapper(**options: Any) -> None:
-        given = PreprocessingFlags(**{name: options.pop(name) for name in flags})
-        command(flags=given, **options)
+        given = group(**{name: options.pop(name) for name in fields})
+        command(**{keyword: given}, **options)
 
     parameters = [
         parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
         for name, own in inspect.signature(command).parameters.items()
-        for parameter in (flags.values() if name == "flags" else [own])
+        for parameter in (fields.values() if name == keyword else [own])
     ]
     wrapper.__dict__["__signature__"] = inspect.Signature(parameters)
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

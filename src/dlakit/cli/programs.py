@@ -12,7 +12,7 @@ from dlakit.base.arrays import FloatArray, Shape
 from dlakit.base.errors import DataError, FileError, OptionError
 from dlakit.base.files import read_bytes
 from dlakit.base.notices import notice
-from dlakit.cli.options import PreprocessingFlags, parse_input_shapes
+from dlakit.cli.options import NetworkOptions, PreprocessingFlags, parse_input_shapes
 from dlakit.data.datasets import DataSet, open_data, open_each
 from dlakit.data.preprocessing import Preprocessing, with_default_order
 from dlakit.data.stored import open_arrays, split_key
@@ -97,22 +97,15 @@ def open_model(path: Path, weights: Path | None, input_shapes: Sequence[str] | N
     return load_model(path, weights=weights, input_shapes=parse_input_shapes(input_shapes))
 
 
-def open_network(
-    path: Path,
-    weights: Path | None,
-    input_shapes: Sequence[str] | None,
-    target: str | None,
-    calibration_table: Path | None,
-    threads: int | None,
-    flags: PreprocessingFlags,
-    device: str,
-) -> tuple[Network, Feed]:
+def open_network(path: Path, options: NetworkOptions, default_threads: int | None = None) -> tuple[Network, Feed]:
     """A compiled program, or a float model as its baseline."""
+    weights, input_shapes, flags, device = options.weights, options.input_shape, options.flags, options.device
+    target, calibration_table, threads = options.target, options.calibration_table, options.threads
     if weights is None and not _is_model(path):
         if input_shapes:
             raise OptionError(f"--input-shape is for float models, and the shapes of {path} are fixed. Leave it out.")
         program, feed = open_program(path, target, calibration_table, flags, device)
-        return CompiledNetwork(program, threads), feed
+        return CompiledNetwork(program, default_threads if threads is None else threads), feed
     model = open_model(path, weights, input_shapes)
     for flag, value in (("--target", target), ("--calibration-table", calibration_table), ("--threads", threads)):
         if value is not None:

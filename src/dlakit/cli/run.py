@@ -10,7 +10,7 @@ from dlakit.base.errors import DataError, OptionError
 from dlakit.base.files import atomic_output, check_destination
 from dlakit.base.progress import track
 from dlakit.cli import options
-from dlakit.cli.options import PreprocessingFlags, text_option, with_preprocessing_flags
+from dlakit.cli.options import NetworkOptions, text_option, with_network_options
 from dlakit.cli.output import print_json
 from dlakit.cli.programs import Feed, is_buffer, open_network, read_buffers
 from dlakit.data.stored import split_key, write_npz
@@ -19,7 +19,7 @@ from dlakit.report.networks import CompiledNetwork, Network, Results, is_class_v
 SHOWN_CLASSES = 5
 
 
-@with_preprocessing_flags
+@with_network_options
 def command(
     program: options.NetworkPath,
     inputs: Annotated[
@@ -33,19 +33,13 @@ def command(
     expect: Annotated[
         Path | None, text_option("--expect", "FILE", "A board's output.dimg, binary or text, or its raw buffer.")
     ] = None,
-    weights: options.Weights = None,
-    input_shape: options.InputShapes = None,
-    target: options.Target = None,
-    calibration_table: options.CalibrationTable = None,
-    flags: PreprocessingFlags,
-    threads: options.Threads = None,
-    device: options.DeviceName = "cpu",
+    opening: NetworkOptions,
     as_json: options.Json = False,
 ) -> None:
     """Simulate a program; print the top classes, or compare with a board's output."""
     sources = inputs or []
-    check_destination(output, program, weights, expect, *(split_key(source)[0] for source in sources))
-    network, feed = open_network(program, weights, input_shape, target, calibration_table, threads, flags, device)
+    check_destination(output, program, opening.weights, expect, *(split_key(source)[0] for source in sources))
+    network, feed = open_network(program, opening)
     if expect and not isinstance(network, CompiledNetwork):
         raise OptionError(f"--expect compares device buffers, and {program} is a float model. Compile it first.")
     entries: list[dict[str, Any]] = []

@@ -1,5 +1,6 @@
 """`dlakit trace`."""
 
+import functools
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,13 +8,19 @@ from typing import Annotated, Any
 import typer
 
 from dlakit.base.errors import Error
+from dlakit.base.notices import holding_notices, notice
+from dlakit.base.pools import Where
+from dlakit.base.pools.tasks import scratch_folder
 from dlakit.base.progress import track
-from dlakit.cli.options import Json, RequiredTarget
+from dlakit.cli.options import Json, RequiredTarget, Scheduler, Workers
 from dlakit.cli.output import print_json, print_table
 from dlakit.cli.timing import Clock, MemoryBandwidth, MemoryLatency, parse_system
 from dlakit.nvdla.hardware.configs import Config, resolve_target
 from dlakit.nvdla.timing import Estimate, System, estimate_steps
+from dlakit.nvdla.traces.bundles import Bundle, bundle_trace
 from dlakit.nvdla.traces.player import play_trace
+
+_Played = tuple[dict[str, Any], Estimate | None]
 
 
 def command(
@@ -25,12 +32,17 @@ def command(
     clock: Clock = None,
     memory_latency: MemoryLatency = None,
     memory_bandwidth: MemoryBandwidth = None,
+    scheduler: Scheduler = None,
+    workers: Workers = None,
     as_json: Json = False,
 ) -> None:
     """Play NVDLA register traces and estimate their cycles. The status is 0 only if every check holds."""
     config = resolve_target(target)
     system = parse_system(clock, memory_latency, memory_bandwidth)
-    played = [_play(file, config, system) for file in track(files, "Playing")]
+    with Where(scheduler, workers).open() as pool:
+        bundles = ((file, bundle_trace(Path(file)) if pool.remote else None) for file in files)
+        away = track(pool.map(functools.partial(_play_bundle, config, system), bundles), "Playing", len(files))
+        played = [found or _play(file, Path(file), config, system) for found, file in zip(away, files, strict=True)]
     results = [result for result, _ in played]
     for result, estimate in played:
         for error in result["errors"]:
@@ -50,10 +62,22 @@ def command(
         raise typer.Exit(1)
 
 
-def _play(file: str, config: Config, system: System) -> tuple[dict[str, Any], Estimate | None]:
+def _play_bundle(config: Config, system: System, item: tuple[str, Bundle | None]) -> _Played | None:
+    file, bundle = item
+    if bundle is None:
+        return None
+    notices: list[str] = []
+    with scratch_folder() as folder, holding_notices(notices):
+        result, estimate = _play(file, bundle.unpack(Path(folder)), config, system)
+    for message in notices:
+        notice(bundle.as_at_home(message, Path(folder)))
+    return result | {"errors": [bundle.as_at_home(error, Path(folder)) for error in result["errors"]]}, estimate
+
+
+def _play(file: str, path: Path, config: Config, system: System) -> _Played:
     estimate = None
     try:
-        outcome = play_trace(Path(file), config)
+        outcome = play_trace(path, config)
         estimate = estimate_steps(config, outcome.steps, system) if outcome.layers else None
         checks, errors = outcome.checks, list(outcome.failures)
     except Error as error:

@@ -1,11 +1,13 @@
 """`dlakit.kmeans`."""
 
 import numbers
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
 from dlakit.base.errors import OptionError, check_choice, whole_number
+from dlakit.base.pools import Where
 from dlakit.base.workers import Workers, usable_cores
 from dlakit.cluster.iteration import MEMORY_BUDGET, Clustering, Settings, iterate
 from dlakit.cluster.samples import Samples, as_matrix
@@ -29,25 +31,30 @@ def kmeans(
     device: str = "cpu",
     threads: int | None = None,
     memory_budget: int = MEMORY_BUDGET,
+    scheduler: str | None = None,
+    workers: int | None = None,
 ) -> Clustering:
     """Divide the rows of `samples`, which may be a memory map, into clusters.
 
     `init` is "k-means++", "afkmc2", ("afkmc2", chain length), "random" or the centroids. The run ends when no more than
     the fraction `tolerance` of the samples change cluster. `metric` is "l2" or "angular". `memory_budget`, in bytes,
     limits the memory that is spent to gain speed. Neither it nor `threads` (by default, every core) changes the result.
+    Nor does the address of a Dask `scheduler`, or a number of local `workers`, on which the iterations then run.
     """
     values = as_matrix("the samples", samples)
     clusters = check_clusters(clusters, len(values))
     start, angular, seed = parse_init(init), is_angular(metric), _at_least(0, "the seed", seed)
+    where = Where(scheduler, workers, device)
     settings = Settings(
         check_fraction("the tolerance", tolerance),
         _at_least(1, "the limit on iterations", max_iterations),
         memory_budget=_at_least(0, "the memory budget", memory_budget),
         accelerators=_accelerators(device),
     )
-    with Workers(usable_cores() if threads is None else _at_least(1, "the number of threads", threads)) as workers:
-        checked = Samples(values, workers, angular)
-        return iterate(checked, first_centroids(checked, clusters, start, seed), settings)
+    with Workers(usable_cores() if threads is None else _at_least(1, "the number of threads", threads)) as own:
+        checked = Samples(values, own, angular)
+        with where.open() as pool:
+            return iterate(checked, first_centroids(checked, clusters, start, seed), replace(settings, pool=pool))
 
 
 def is_angular(metric: str) -> bool:

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dlakit.base.arrays import Array, ceil_div
+from dlakit.base.pools import IN_PROCESS, Pool
 from dlakit.base.progress import status
 from dlakit.cluster.assignment import Assigner, Fastest, Lloyd, Yinyang
 from dlakit.cluster.means import spare_samples, update
 from dlakit.cluster.samples import Samples
+from dlakit.cluster.shards import Shards
 from dlakit.native.nearest import PANEL
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ class Settings:
     """The most that Yinyang may have: 0 means Lloyd, and None whatever is fastest."""
     memory_budget: int = MEMORY_BUDGET
     accelerators: Sequence["Accelerator"] = ()
+    pool: Pool = IN_PROCESS
     report: Callable[[int, int], None] = lambda iteration, reassignments: None
 
 
@@ -69,6 +72,7 @@ def _steps(samples: Samples, centroids: Array, labels: Array, settings: Settings
     That comes sooner or later, since centroids that are seen a second time count as such.
     """
     assigner = choose_assigner(samples, centroids, settings)
+    summer = assigner.sums if isinstance(assigner, Shards) else None
     counts, seen = np.zeros(len(centroids), np.int64), set[bytes]()
     for step in itertools.count(1):
         changed, reassignments = np.zeros(len(centroids), bool), 0
@@ -87,7 +91,7 @@ def _steps(samples: Samples, centroids: Array, labels: Array, settings: Settings
         np.subtract.at(counts, labels[founders], 1)
         labels[founders], counts[empty] = empty, 1
         assigner.forget(founders)
-        update(samples, centroids, labels, counts, changed)
+        update(samples, centroids, labels, counts, changed, summer)
 
 
 def distances_to_centroids(samples: Samples, centroids: Array, labels: Array) -> Array:
@@ -104,6 +108,10 @@ def distances_to_centroids(samples: Samples, centroids: Array, labels: Array) ->
 def choose_assigner(samples: Samples, centroids: Array, settings: Settings) -> Assigner:
     frame = samples.frame(centroids)
     wanted = ceil_div(len(centroids), PANEL) if settings.groups is None else settings.groups
+    if settings.pool.remote:
+        # The budget is that of each of the workers' threads.
+        groups = min(wanted, _affordable_groups(samples, centroids, settings.memory_budget * settings.pool.threads))
+        return Shards(samples, frame, len(centroids), groups, settings.pool)
     groups = min(wanted, _affordable_groups(samples, centroids, settings.memory_budget))
     if settings.accelerators:
         from dlakit.cluster.device_assignment import DeviceAssigner

@@ -1,5 +1,9 @@
 """The update step: centroids move to their samples' means, and empty clusters take samples from the others."""
 
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
 import numpy as np
 
 from dlakit.base.arrays import Array
@@ -8,30 +12,60 @@ from dlakit.native.nearest import add
 
 _ROWS_FOR_EACH_SUM = 8  # of a part, so that adding the parts' sums costs little beside making them
 _PART_ROWS = 2**14
+_FEWEST_GROUPS = 256
+SHARD_VALUES = 2**24  # that go to a worker in one piece
 
 
-def means(samples: Samples, labels: Array, counts: Array, wanted: Array) -> Array:
+@dataclass(frozen=True)
+class Summing:
+    """One pass that sums some clusters: each of their samples, less the cluster's anchor if there is one."""
+
+    places: Array
+    """Each cluster's row in the sums, or -1."""
+    rows: int
+    anchors: Array | None
+    part_rows: int
+    group_rows: int
+
+    def group_sums(self, samples: Samples, labels: Array) -> Iterator[Array]:
+        def sum_part(part: slice) -> Array:
+            sums = np.zeros((self.rows, samples.features))
+            for span in spans(part.stop - part.start, max(BLOCK_VALUES // samples.features, 1)):
+                block = slice(part.start + span.start, part.start + span.stop)
+                add(samples.rows(block), self.places[labels[block]], sums, self.anchors)
+            return sums
+
+        parts = samples.workers.map(sum_part, spans(samples.count, self.part_rows))
+        for first in parts:
+            for sums in itertools.islice(parts, self.group_rows // self.part_rows - 1):
+                first += sums
+            yield first
+
+
+Summer = Callable[[Summing, Array], Iterable[Array]]
+"""Gives `group_sums` of all the samples, for these labels."""
+
+
+def summing_rows(samples: Samples, clusters: int) -> tuple[int, int]:
+    """The rows of a part, which one thread sums, and of a group of parts, whose sum is all that a worker sends."""
+    part = max(_PART_ROWS, _ROWS_FOR_EACH_SUM * clusters)
+    parts = min(samples.count // (part * _FEWEST_GROUPS), SHARD_VALUES // (part * samples.features))
+    return part, part * max(parts, 1)
+
+
+def means(samples: Samples, labels: Array, counts: Array, wanted: Array, summer: Summer | None = None) -> Array:
     """The float64 means of the clusters listed in `wanted`, which are not empty.
 
-    They are summed afresh, in parts that the number of threads has no say in, so no error builds up and the last bit
-    is always the same.
+    They are summed afresh, in parts that the number of threads or workers has no say in, so no error builds up and the
+    last bit is always the same.
     """
     places = np.full(len(counts), -1, np.int32)
     places[wanted] = np.arange(len(wanted))
-    block_rows = max(BLOCK_VALUES // samples.features, 1)
 
     def mean_offsets(anchors: Array | None) -> Array:
-        def sum_part(part: slice) -> Array:
-            sums = np.zeros((len(wanted), samples.features))
-            for span in spans(part.stop - part.start, block_rows):
-                block = slice(part.start + span.start, part.start + span.stop)
-                add(samples.rows(block), places[labels[block]], sums, anchors)
-            return sums
-
+        summing = Summing(places, len(wanted), anchors, *summing_rows(samples, len(counts)))
         total = np.zeros((len(wanted), samples.features))
-        for sums in samples.workers.map(
-            sum_part, spans(samples.count, max(_PART_ROWS, _ROWS_FOR_EACH_SUM * len(counts)))
-        ):
+        for sums in summer(summing, labels) if summer else summing.group_sums(samples, labels):
             total += sums
         total /= counts[wanted, None]
         return total
@@ -43,9 +77,11 @@ def means(samples: Samples, labels: Array, counts: Array, wanted: Array) -> Arra
     return result
 
 
-def update(samples: Samples, centroids: Array, labels: Array, counts: Array, changed: Array) -> None:
+def update(
+    samples: Samples, centroids: Array, labels: Array, counts: Array, changed: Array, summer: Summer | None = None
+) -> None:
     wanted = np.flatnonzero(changed & (counts > 0))
-    values = means(samples, labels, counts, wanted)
+    values = means(samples, labels, counts, wanted, summer)
     if samples.angular:
         # Directions that cancel are equally far from any centroid, so the old one stays.
         pointing = np.linalg.norm(values, axis=1) > 0

@@ -43,9 +43,19 @@ def spans(count: int, size: int) -> list[slice]:
 
 
 class Samples:
-    """`precision` is the type of their centroids: by default, the float that holds every sample exactly."""
+    """`precision` is the type of their centroids: by default, the float that holds every sample exactly.
 
-    def __init__(self, values: Array, workers: Workers, angular: bool = False, precision: DTypeLike | None = None):
+    `checked` is for a part of samples that have been: it uses their frame, and has none of its own.
+    """
+
+    def __init__(
+        self,
+        values: Array,
+        workers: Workers,
+        angular: bool = False,
+        precision: DTypeLike | None = None,
+        checked: bool = False,
+    ):
         self.values, self.workers, self.angular = values, workers, angular
         self.count, self.features = len(values), int(values.shape[1])
         if self.count >= 2**31:
@@ -53,6 +63,8 @@ class Samples:
         exact = np.dtype(np.float32 if np.can_cast(values.dtype, np.float32) else np.float64)
         self.precision: np.dtype[Any] = exact if precision is None else np.dtype(precision)
         self._row_type = values.dtype if values.dtype in ROW_TYPES else exact
+        if checked:
+            return
         self._magnitude = max(self.map(lambda span: self.check("the samples", values[span], span.start)))
         if 0 < self._magnitude < _SMALLEST:
             raise DataError(f"no sample exceeds {self._magnitude:g}, and their squares would vanish. Scale them up.")

@@ -28,14 +28,17 @@ class Column(ABC):
     def values(self, indices: Array) -> Iterator[FloatArray]:
         """One row at a time, so that a batch of large photographs is never in memory at full size."""
         for index, item in zip(indices, self.items(indices), strict=True):
-            if self.pictures:
-                yield self.pictures.convert([item], [self.name(index)])[0]
-                continue
-            with np.errstate(over="ignore"):
-                row = item.astype(np.float32)
-            if not np.isfinite(row).all():
-                raise DataError(f"{self.name(index)} holds {row[~np.isfinite(row)].flat[0]}. Give finite values.")
-            yield row
+            yield as_row(item, self.name(index), self.pictures)
+
+
+def as_row(item: Array, name: str, pictures: PictureInput | None) -> FloatArray:
+    if pictures:
+        return np.asarray(pictures.convert([item], [name])[0])
+    with np.errstate(over="ignore"):
+        row = item.astype(np.float32)
+    if not np.isfinite(row).all():
+        raise DataError(f"{name} holds {row[~np.isfinite(row)].flat[0]}. Give finite values.")
+    return row
 
 
 class ImageFiles(Column):

@@ -4,7 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -57,6 +57,10 @@ class Device:
 
     def finish(self) -> None:
         """Waits for the work that was queued."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """The CPU is known by its identity, on a worker too."""
+        return "CPU" if self is CPU else super().__reduce_ex__(protocol)
 
 
 CPU = Device(DeviceInfo("cpu", 0, "NumPy"))

@@ -1,5 +1,6 @@
 """A DPU's .elf or .xmodel as a program."""
 
+import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -95,7 +96,7 @@ class DpuProgram(Program):
         preprocessing: "Preprocessing | None",
         custom_ops: CustomOps | None,
     ) -> None:
-        self._data, self._network = data, network
+        self._data, self._name, self._network, self._custom_ops = data, name, network, custom_ops
         self.target, self.preprocessing = network.architecture.name, preprocessing
         self.inputs, self.outputs = tuple(map(_tensor, network.inputs)), tuple(map(_tensor, network.outputs))
         operators = [step for step in network.steps if isinstance(step, HostOperator)]
@@ -108,6 +109,11 @@ class DpuProgram(Program):
             for step in network.steps
         ]
         self._logits = _logits(network.outputs[0], operators)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker reads the file's bytes for itself."""
+        read = functools.partial(load, name=self._name, preprocessing=self.preprocessing, custom_ops=self._custom_ops)
+        return read, (bytes(self._data),)
 
     def _file_contents(self) -> bytes:
         return self._data

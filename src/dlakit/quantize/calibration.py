@@ -1,28 +1,33 @@
 """Runs the float graph over calibration data, once, and keeps only summaries of what it sees."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 
-from dlakit.base.arrays import ceil_div
+from dlakit.base.arrays import Array, FloatArray, ceil_div
 from dlakit.base.errors import CalibrationError
+from dlakit.base.pools import IN_PROCESS, Pool, one_blas_thread
 from dlakit.base.progress import track
 from dlakit.data.datasets import DataSet
+from dlakit.data.parcels import Parcel, Unpacker, parcels
 from dlakit.devices import CPU, Device
 from dlakit.executor import Executor
 from dlakit.graph import ops
 from dlakit.graph.composite import inline
 from dlakit.graph.core import Graph, Node
 from dlakit.graph.parameters import Store
-from dlakit.quantize.equalisation import ChannelPeaks
-from dlakit.quantize.histogram import Histogram
-from dlakit.quantize.rounding import WindowStatistics
+from dlakit.quantize.equalisation import ChannelPeaks, row_extremes
+from dlakit.quantize.histogram import Histogram, Tally
+from dlakit.quantize.rounding import WindowStatistics, windows_at
 from dlakit.quantize.tables import Range
 
 _MOST_ROWS = 1024
 _FEWEST_ROWS = 64
 # Within those bounds, a sample is as large as this many values of all the tensors together allow.
 _SAMPLE_VALUES = 2**31
+# The windows that are sampled from one batch are held together, so in a deep network they bound its rows.
+_BATCH_WINDOW_VALUES = 2**23
 
 
 @dataclass(frozen=True)
@@ -51,33 +56,74 @@ def measure(
     by_channel: Collection[str] = (),
     convolutions: Collection[Node] = (),
     device: Device = CPU,
+    pool: Pool = IN_PROCESS,
 ) -> Measurements:
     """Finds the range of least error for each tensor in `clipped`, and the full range for each in `whole`.
 
-    The graph's inputs are the data set's, in order; they may have other names.
+    The graph's inputs are the data set's, in order; they may have other names. The batches, the draws and the order of
+    the sums are fixed here, so the pool has no say in the result.
     """
-    executor = Executor(inline(graph), store, device)
     histograms = {name: Histogram() for name in (*clipped, *whole)}
     peaks = {name: ChannelPeaks(graph.shapes[name][1]) for name in by_channel}
     windows: dict[str, WindowStatistics] = {}
-    readers: dict[str, list[WindowStatistics]] = {}
+    observer = _Observer(graph, Executor(inline(graph), store, device), Unpacker(data), set(histograms), set(peaks))
     for node in convolutions:
         assert isinstance(node.op, ops.Conv)
         windows[node.output] = WindowStatistics(node.op, graph.shapes[node.inputs[0]][1], len(data))
-        readers.setdefault(node.inputs[0], []).append(windows[node.output])
+        observer.readers.setdefault(node.inputs[0], {})[node.output] = node.op
 
-    rows = min(data.batch_rows, executor.rows_at_once)
-    for batch in track(data.batches(rows), "Calibrating", ceil_div(len(data), rows)):
-        for name, tensor in executor.tensors(dict(zip(graph.inputs, batch.values(), strict=True))):
-            if name in histograms:
-                histograms[name].add(tensor)
-                _require_finite(graph, name, histograms[name].extremes)
-            if name in peaks:
-                peaks[name].add(tensor)
-            for statistics in readers.get(name, ()):
-                statistics.add(tensor)
+    areas = {name: math.prod(graph.shapes[name][2:]) for name in windows}
+    row_values = sum(graph.shapes[name][0] * each.values_per_row(areas[name]) for name, each in windows.items())
+    rows = min(data.batch_rows, observer.executor.rows_at_once, max(1, _BATCH_WINDOW_VALUES // max(row_values, 1)))
+
+    def items() -> Iterator[tuple[Parcel, dict[str, Array]]]:
+        for start, parcel in zip(range(0, len(data), rows), parcels(data, rows, remote=pool.remote), strict=True):
+            count = min(rows, len(data) - start)
+            yield parcel, {n: each.draw_places(count * graph.shapes[n][0], areas[n]) for n, each in windows.items()}
+
+    with one_blas_thread(), closing(pool.map(observer, items(), floats=device is CPU)) as batches:
+        for seen in track(batches, "Calibrating", ceil_div(len(data), rows)):
+            for name, tally in seen.tallies.items():
+                histograms[name].add(tally)
+            for name, extremes in seen.extremes.items():
+                peaks[name].add(extremes)
+            for name, sampled in seen.windows.items():
+                windows[name].add(sampled)
     ranges = {name: found.extremes if name in whole else found.best_range() for name, found in histograms.items()}
     return Measurements(ranges, windows, peaks)
+
+
+@dataclass
+class _Seen:
+    """The summaries of one batch."""
+
+    tallies: dict[str, Tally] = field(default_factory=dict)
+    extremes: dict[str, FloatArray] = field(default_factory=dict)
+    windows: dict[str, Array] = field(default_factory=dict)
+
+
+@dataclass
+class _Observer:
+    graph: Graph
+    executor: Executor
+    unpack: Unpacker
+    tallied: set[str]
+    by_channel: set[str]
+    readers: dict[str, dict[str, ops.Conv]] = field(default_factory=dict)
+    """The convolutions that read each tensor, by their outputs."""
+
+    def __call__(self, item: tuple[Parcel, Mapping[str, Array]]) -> _Seen:
+        (parcel, places), seen = item, _Seen()
+        inputs = dict(zip(self.graph.inputs, self.unpack(parcel).values(), strict=True))
+        for name, tensor in self.executor.tensors(inputs):
+            if name in self.tallied:
+                seen.tallies[name] = Tally.of(tensor)
+                _require_finite(self.graph, name, seen.tallies[name].extremes)
+            if name in self.by_channel:
+                seen.extremes[name] = row_extremes(tensor)
+            for output, op in self.readers.get(name, {}).items():
+                seen.windows[output] = windows_at(op, tensor, places[output])
+        return seen
 
 
 def with_headroom(seen: Range, count: int) -> Range:

@@ -13,6 +13,11 @@ _FLOORS = np.geomspace(1 / 256, 1, 33)
 _FEWEST_ROWS = 8
 
 
+def row_extremes(values: FloatArray) -> FloatArray:
+    """All that `ChannelPeaks` needs of these rows: each channel as its highest and its lowest value."""
+    return np.stack([values.max(axis=(2, 3)), values.min(axis=(2, 3))], axis=-1)[:, :, None]
+
+
 class ChannelPeaks:
     """For each channel, the two highest and the two lowest extremes that single rows reached."""
 

@@ -1,6 +1,7 @@
 """The values that a tensor took, in constant memory, and the range that represents them best."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,6 +14,23 @@ _CANDIDATES = np.geomspace(1, 1 / 8, 48)
 _CENTRES = ((np.arange(1 << 16, dtype=np.uint32) << 16) | 0x8000).view(np.float32)
 
 
+@dataclass(frozen=True)
+class Tally:
+    """One batch's share of a histogram. Few bins are in use, so it lists those."""
+
+    extremes: Range
+    """Infinite or NaN if a value was."""
+    bins: Array
+    counts: Array
+
+    @staticmethod
+    def of(values: FloatArray) -> "Tally":
+        flat = np.ravel(values, "K")
+        counts = np.bincount(flat.view(np.uint32) >> 16)
+        bins = np.flatnonzero(counts != 0).astype(np.uint16)
+        return Tally(Range(float(flat.min(initial=0)), float(flat.max(initial=0))), bins, counts[bins])
+
+
 class Histogram:
     def __init__(self) -> None:
         self._counts = np.zeros(len(_CENTRES), np.int64)
@@ -20,13 +38,11 @@ class Histogram:
 
     @property
     def extremes(self) -> Range:
-        """Infinite or NaN if a value was."""
         return Range(self._low, self._high)
 
-    def add(self, values: FloatArray) -> None:
-        flat = np.ravel(values, "K")
-        self._low, self._high = float(flat.min(initial=self._low)), float(flat.max(initial=self._high))
-        self._counts += np.bincount(flat.view(np.uint32) >> 16, minlength=len(_CENTRES))
+    def add(self, tally: Tally) -> None:
+        self._low, self._high = min(self._low, tally.extremes.low), max(self._high, tally.extremes.high)
+        self._counts[tally.bins] += tally.counts
 
     def best_range(self) -> Range:
         """The range with the least squared error: a narrower one rounds more finely, and clips more."""

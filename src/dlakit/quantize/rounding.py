@@ -17,6 +17,14 @@ _DAMPING, _SAMPLE_DAMPING = 0.05, 0.1
 _STEP = 32
 
 
+def windows_at(op: ops.Conv, x: FloatArray, places: Array) -> Array:
+    """[groups, depth, windows]: what the convolution sees at each row's output places."""
+    windows = patches(x, op.window)
+    width = windows.shape[-1]
+    taken = [row[..., some // width, some % width] for row, some in zip(windows, places, strict=False)]
+    return np.concatenate([part.reshape(op.groups, -1, places.shape[1]) for part in taken], axis=-1)
+
+
 class WindowStatistics:
     """The mean and the covariance of the input windows that a convolution sees."""
 
@@ -33,12 +41,16 @@ class WindowStatistics:
         self._products = np.zeros((op.groups, self._runs, self._run, self._run), np.float32)
         self._pending: list[Array] = []
 
-    def add(self, x: FloatArray) -> None:
-        windows = patches(x, self._op.window)
-        height, width = windows.shape[-2:]
-        for row in windows:
-            places = self._random.permutation(height * width)[: self._windows_per_row]
-            self._pending.append(row[..., places // width, places % width].reshape(self._op.groups, self._depth, -1))
+    def values_per_row(self, area: int) -> int:
+        return self._op.groups * self._depth * min(area, self._windows_per_row)
+
+    def draw_places(self, rows: int, area: int) -> Array:
+        """Which of its `area` output places to sample, in each of the next rows."""
+        return np.stack([self._random.permutation(area)[: self._windows_per_row].copy() for _ in range(rows)])
+
+    def add(self, windows: Array) -> None:
+        """Takes what `windows_at` gives."""
+        self._pending.append(windows)
         # Few windows at a time would spend all their time on the matrix of products.
         if sum(part.shape[-1] for part in self._pending) >= self._run // 2:
             self._flush()

@@ -1,16 +1,18 @@
 """Top-1 and top-5 accuracy over a labelled data set."""
 
+import functools
 import math
+from contextlib import closing
 from dataclasses import dataclass
-
-import numpy as np
 
 from dlakit.base.arrays import Array, shape_text
 from dlakit.base.errors import DataError
 from dlakit.base.notices import notice
+from dlakit.base.pools import Where
 from dlakit.base.progress import track
 from dlakit.data.datasets import DataSet
-from dlakit.report.networks import Network, Results, is_class_vector, top_classes
+from dlakit.data.parcels import Parcel, Unpacker, parcels
+from dlakit.report.networks import Network, is_class_vector, top_classes
 
 
 @dataclass(frozen=True)
@@ -20,31 +22,40 @@ class Accuracy:
     top5: float
 
 
-def measure_accuracy(network: Network, data: DataSet) -> Accuracy:
+def measure_accuracy(network: Network, data: DataSet, where: Where) -> Accuracy:
     if data.labels is None:
         raise DataError(
             "the data has no labels. Pass --labels with an IDX file, an array or a `file label` list, "
             "or sort the images into a sub-folder for each class."
         )
-    best: list[Array] = []
-    for batch in track(data.batches(), "Evaluating", math.ceil(len(data) / data.batch_rows)):
-        results = network.run(batch)
-        if not best:
-            _check_classes(data, results)
-        best.append(top_classes(results.ranking, 5).copy())
-    hits = np.concatenate(best) == data.labels[:, None]
-    return Accuracy(len(data), float(hits[:, 0].mean()), float(hits.any(axis=1).mean()))
+    rank, rows = functools.partial(_rank, network, Unpacker(data)), data.batch_rows
+    done = first = among_five = 0
+    with (
+        where.open() as pool,
+        closing(pool.map(rank, parcels(data, rows, remote=pool.remote), floats=network.uses_blas)) as batches,
+    ):
+        for best, classes in track(batches, "Evaluating", math.ceil(len(data) / rows)):
+            if not done:
+                _check_labels(data, classes)
+            hits = best == data.labels[done : done + len(best), None]
+            done, first, among_five = done + len(best), first + int(hits[:, 0].sum()), among_five + int(hits.sum())
+    return Accuracy(len(data), first / len(data), among_five / len(data))
 
 
-def _check_classes(data: DataSet, results: Results) -> None:
-    assert data.labels is not None
+def _rank(network: Network, unpack: Unpacker, parcel: Parcel) -> tuple[Array, int]:
+    """Each row's five best classes, and how many classes there are."""
+    results = network.run(unpack(parcel))
     name, output = next(iter(results.outputs.items()))
     if not is_class_vector(output.shape):
         raise DataError(
             f"eval ranks the classes in the first output, and {name!r} is {shape_text(output.shape[1:])}, not one "
             "score for each class. To judge such a network, use dlakit compare, or dlakit run -o."
         )
-    classes = results.ranking.values.shape[1]
+    return top_classes(results.ranking, 5).copy(), results.ranking.values.shape[1]
+
+
+def _check_labels(data: DataSet, classes: int) -> None:
+    assert data.labels is not None
     row = int(data.labels.argmax())
     if data.labels[row] >= classes:
         raise DataError(

@@ -27,6 +27,7 @@ class Results:
 class Network(ABC):
     input_shapes: Mapping[str, Shape]
     """Of one row."""
+    uses_blas = False
 
     @abstractmethod
     def run(self, batch: Mapping[str, FloatArray]) -> Results: ...
@@ -38,6 +39,7 @@ class FloatNetwork(Network):
         from dlakit.executor import Executor
 
         self.graph = graph = model._graph
+        self.uses_blas = device == "cpu"
         self.input_shapes = {name: graph.shapes[name] for name in graph.inputs}
         last = softmax_behind(graph, graph.outputs[0])
         # A float softmax vanishes too, far from the top class, so both sides rank by what feeds it.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
+from dlakit.base.pools import Pool
 from dlakit.data.datasets import DataSet
 from dlakit.devices import Device
 from dlakit.graph import ops
@@ -22,12 +23,12 @@ _NOT_MEASURED = (ops.Slice, ops.Reshape, ops.Concat, ops.Pool, ops.Gather, ops.C
 _FEWEST_EQUALISED_PIXELS = 16
 
 
-def calibrate(plan: Plan, store: Store, data: DataSet, device: Device) -> Measurements:
+def calibrate(plan: Plan, store: Store, data: DataSet, device: Device, pool: Pool) -> Measurements:
     lowered, schedule, graph = plan.lowered, plan.schedule, plan.lowered.graph
     fed, sample = _fed_as_the_model_is(lowered), sample_for(lowered.source, data)
     if not plan.target.quantized:
         tabled = [*schedule.table_inputs, *_sources_of(schedule, ops.Lrn)]
-        return measure(fed, store, sample, whole=tabled, device=device) if tabled else Measurements({})
+        return measure(fed, store, sample, whole=tabled, device=device, pool=pool) if tabled else Measurements({})
 
     producers = graph.producers
     computed = [
@@ -51,6 +52,7 @@ def calibrate(plan: Plan, store: Store, data: DataSet, device: Device) -> Measur
             node for node in graph.nodes if isinstance(node.op, ops.Conv) and node.output not in lowered.averages
         ],
         device=device,
+        pool=pool,
     )
     roomier = {
         name: with_headroom(found.ranges[name], len(sample) * math.prod(graph.shapes[name])) for name in measured

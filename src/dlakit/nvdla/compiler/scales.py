@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from dlakit.base.errors import CalibrationError
+from dlakit.base.pools import IN_PROCESS, Pool
 from dlakit.data.datasets import DataSet
 from dlakit.devices import CPU, Device
 from dlakit.graph import ops
@@ -31,12 +32,17 @@ class Scales:
 
 
 def choose_scales(
-    plan: Plan, store: Store, source: DataSet | Table | None, pixels: Mapping[str, Range], device: Device = CPU
+    plan: Plan,
+    store: Store,
+    source: DataSet | Table | None,
+    pixels: Mapping[str, Range],
+    device: Device = CPU,
+    pool: Pool = IN_PROCESS,
 ) -> Scales:
     """`pixels` has the range that pictures can give each input, which a sample of them may not reach."""
     lowered, schedule = plan.lowered, plan.schedule
     if isinstance(source, DataSet):
-        found = calibrate(plan, store, source, device)
+        found = calibrate(plan, store, source, device, pool)
         from_pictures = {name: pixels[name] for name in pixels if source.columns[name].pictures}
         found = replace(found, ranges={**found.ranges, **_by_cube(plan, from_pictures)})
     else:
@@ -124,7 +130,7 @@ def _require_ranges(plan: Plan, ranges: Mapping[str, Range], source: DataSet | T
 
 
 def source_ranges(
-    plan: Plan, store: Store, scales: Scales, source: DataSet | Table | None, device: Device
+    plan: Plan, store: Store, scales: Scales, source: DataSet | Table | None, device: Device, pool: Pool
 ) -> dict[str, Range]:
     """A range for the source graph's tensors, as a table for NVIDIA's compiler must have: even for folded ones."""
     graph, views = plan.lowered.source, plan.lowered.views
@@ -132,5 +138,6 @@ def source_ranges(
     if isinstance(source, DataSet):
         others = [name for name in graph.shapes if name not in used and name in graph.producers]
         others = [name for name in others if not isinstance(graph.producers[name].op, ops.Constant)]
-        return {**measure(graph, store, sample_for(graph, source), whole=others, device=device).ranges, **used}
+        found = measure(graph, store, sample_for(graph, source), whole=others, device=device, pool=pool)
+        return {**found.ranges, **used}
     return {**(match_table(source, graph) if source else {}), **used}

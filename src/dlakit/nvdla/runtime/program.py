@@ -24,6 +24,8 @@ from dlakit.nvdla.runtime.machine import Machine
 from dlakit.nvdla.runtime.plan import Plan, make_plan
 from dlakit.nvdla.timing import Estimate, System, estimate_loadable
 
+_FROM_OTHER_FILES = ("_input_ports", "_output_ports", "_scales_known", "inputs", "outputs", "preprocessing", "_device")
+
 
 class NvdlaProgram(Program):
     """`load` makes one, and also has the strict simulator check it."""
@@ -57,6 +59,11 @@ class NvdlaProgram(Program):
 
     def __repr__(self) -> str:
         return f"<NVDLA program {self._loadable.name} for {self.target}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a worker, which has neither the table nor the .spec file. All that can be worked out stays behind."""
+        given = {name: getattr(self, name) for name in _FROM_OTHER_FILES}
+        return _reread, (bytes(self._loadable.data), self._loadable.name, self._config), given
 
     @cached_property
     def _plan(self) -> Plan:
@@ -148,6 +155,10 @@ class NvdlaProgram(Program):
                 f"whole numbers from {limits.min} to {limits.max}, and the batch holds {wrong[0]:g}. Pass the table "
                 "that it was compiled with, as --calibration-table or calibration_table=."
             )
+
+
+def _reread(data: bytes, name: str, config: Config) -> NvdlaProgram:
+    return NvdlaProgram(read_loadable(data, name), target=config)
 
 
 def load(
