@@ -160,10 +160,10 @@ def test_calibration_gives_the_same_bytes_though_a_worker_is_killed(address, kil
 
 def test_traces_travel_with_their_files_and_keep_their_messages(address):
     Path("t/data").mkdir(parents=True)
-    for name in ("t/data/in it.dat", "t/plain.dat", "outside.dat"):
+    for name in ("t/data/in it.dat", "t/plain.dat", "t/data/back.dat", "outside.dat"):
         Path(name).write_text("{offset:0x0, size:2, payload:0x01 0x02},\n")
     Path("t/bad.dat").write_text("nonsense\n")
-    named = ('"data/in it.dat"', "plain.dat", '"../outside.dat"', '"bad.dat"', '"absent.dat"')
+    named = ('"data/in it.dat"', "plain.dat", r'"data\back.dat"', '"../outside.dat"', '"bad.dat"', '"absent.dat"')
     for number, name in enumerate(named):
         Path(f"t/{number}.cfg").write_text(f"mem_load(pri_mem, 0x100, {name});\n")
     Path("t/input.txn").write_text("load_mem 0x80000000 0x1 one.dat\ndump_mem 0x80000000 0x1 two.dat\n")
@@ -171,7 +171,7 @@ def test_traces_travel_with_their_files_and_keep_their_messages(address):
     Path("t/two.dat").write_text("0x02\n")
     command = ("trace", *sorted(Path("t").glob("*.cfg")), "t/input.txn", "none.cfg", "--target", "nv_full", "--json")
     here = dlakit(*command)
-    assert [result["passed"] for result in json.loads(here.out)] == [True] * 3 + [False] * 4
+    assert [result["passed"] for result in json.loads(here.out)] == [True] * 3 + [False] * 5
     assert dlakit(*command, "--scheduler", address) == here
 
 

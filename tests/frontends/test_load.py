@@ -1,4 +1,3 @@
-
 import pytest
 
 from dlakit._model import load_model

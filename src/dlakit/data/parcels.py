@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from dlakit.base.arrays import Array, FloatArray
+from dlakit.base.files import open_input
 from dlakit.data.columns import Column, ImageFiles, as_row
 from dlakit.data.datasets import DataSet
 from dlakit.data.pictures import PictureInput, read_picture
@@ -63,13 +64,9 @@ def _raw_items(column: Column, indices: Array) -> Iterator[_Raw]:
 
 
 def _image_file(path: Path) -> bytes | Array:
-    """Whatever is odd about a file is left to the usual reader, and its messages."""
-    try:
-        if 0 < path.stat().st_size <= _MOST_RAW_BYTES:
-            return path.read_bytes()
-    except OSError:
-        pass
-    return read_picture(path)
+    with open_input(path) as file:
+        content = file.read(_MOST_RAW_BYTES)
+    return content if len(content) < _MOST_RAW_BYTES else read_picture(path)
 
 
 def _packed(items: Iterator[_Raw], pictures: PictureInput | None) -> list[_Raw | FloatArray]:

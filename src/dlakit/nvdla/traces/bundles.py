@@ -2,11 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from dlakit.base.errors import Error
 from dlakit.base.files import read_text
+from dlakit.nvdla.traces.data_files import data_path
 
 _MOST_BYTES = 1 << 30
 # What could be a file's name: in quotes, among a .cfg's arguments, or among a .txn's.
@@ -16,7 +18,7 @@ _WORDS = re.compile(r'"([^"\n]+)"'), re.compile(r'[(,]([^\n",()]+)(?=[,)])'), re
 @dataclass(frozen=True)
 class Bundle:
     path: Path
-    files: dict[str, bytes]
+    files: dict[Path, bytes]
     """By their paths from the trace's folder."""
 
     def unpack(self, folder: Path) -> Path:
@@ -31,19 +33,23 @@ class Bundle:
 
 
 def bundle_trace(path: Path) -> Bundle | None:
-    """None for a trace that must be played where it lies: it cannot be read, or names a file outside its folder."""
+    """None for a trace that must be played where it lies, since it cannot be read or is very large."""
     try:
         if not path.is_file():
             return None
         text = read_text(path)
         words = {word.strip() for pattern in _WORDS for word in pattern.findall(text)} | {path.name, "expected.bin"}
-        beside = {".", "..", "", *(entry.name for entry in path.parent.iterdir())}
-        # Most words are numbers and registers, which the listing rules out.
-        names = [word for word in words if word.partition("/")[0] in beside and (path.parent / word).is_file()]
-        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+        files = {file for word in words for file in _file_called(path, word)}
+        if sum(file.stat().st_size for file in files) > _MOST_BYTES:
             return None
-        if sum((path.parent / name).stat().st_size for name in names) > _MOST_BYTES:
-            return None
-        return Bundle(path, {name: (path.parent / name).read_bytes() for name in names})
-    except (Error, OSError, ValueError):
+        return Bundle(path, {file.relative_to(path.parent): file.read_bytes() for file in files})
+    except (Error, OSError):
         return None
+
+
+def _file_called(trace: Path, word: str) -> list[Path]:
+    """Most words are numbers and registers. One that is refused as a name will be refused on the worker too."""
+    with suppress(Error, OSError):
+        if (file := data_path(trace, word)).is_file():
+            return [file]
+    return []
