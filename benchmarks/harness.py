@@ -1,5 +1,6 @@
-"""What the benchmarks share: the full-size models, onnxruntime as the peer, and the way of timing."""
+"""What the benchmarks share: the full-size models, the peers, and the way of timing."""
 
+import math
 import os
 import statistics
 import subprocess
@@ -21,23 +22,33 @@ _WARM_UP_ROUNDS = 2
 
 @dataclass(frozen=True)
 class Comparison:
-    """Seconds for one image or run, ours and a peer's, and the most that their ratio may be."""
+    """Seconds or bytes for one image or run, ours and a peer's, and the most that their ratio and ours may be."""
 
     job: str
     ours: float
     peer_name: str
     peer: float
-    limit: float
+    limit: float = math.inf
+    budget: float = math.inf
+    unit: str = "ms"
 
     @property
     def ratio(self) -> float:
         return self.ours / self.peer
 
+    @property
+    def passed(self) -> bool:
+        return self.ratio <= self.limit and self.ours <= self.budget
+
+    def _text(self, value: float) -> str:
+        return f"{value * 1e3:.1f} ms" if self.unit == "ms" else f"{value / 1e6:.0f} MB"
+
     def __str__(self) -> str:
-        return (
-            f"{self.job}: {self.ours * 1e3:.1f} ms, {self.ratio:.2f}x {self.peer_name} ({self.peer * 1e3:.1f} ms); "
-            f"{'within' if self.ratio <= self.limit else 'OVER'} the limit of {self.limit:g}x"
-        )
+        line = f"{self.job}: {self._text(self.ours)}, {self.ratio:.2f}x {self.peer_name} ({self._text(self.peer)})"
+        if self.limit == self.budget == math.inf:
+            return line
+        limit = f"{self.limit:.3g}x" if self.budget == math.inf else self._text(self.budget)
+        return f"{line}; {'within' if self.passed else 'OVER'} the limit of {limit}"
 
 
 def full_size_model(name: str, scratch: Path) -> Path:
@@ -56,6 +67,15 @@ def onnxruntime_runner(model: Path) -> Callable[[FloatArray], object]:
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     name = session.get_inputs()[0].name
     return lambda image: session.run(None, {name: image})
+
+
+def openvino_runner(model: Path) -> Callable[[FloatArray], object]:
+    """Runs a model with one input, on one thread."""
+    import openvino
+
+    settings = {"INFERENCE_NUM_THREADS": 1, "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
+    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+    return lambda image: request.infer([image], share_inputs=True)
 
 
 def random_images(shape: Sequence[int], seed: int = 0) -> FloatArray:

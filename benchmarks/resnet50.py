@@ -1,16 +1,21 @@
-"""Bit-exact ResNet-50 on nv_small, against onnxruntime's own int8."""
+"""Bit-exact ResNet-50 on nv_small, against onnxruntime's and OpenVINO's own int8, and on two threads against one."""
 
+import math
+import time
 from pathlib import Path
 
 import onnx
-from harness import Comparison, full_size_model, median_seconds, onnxruntime_runner, random_images
+from harness import Comparison, full_size_model, median_seconds, onnxruntime_runner, openvino_runner, random_images
 from onnxruntime import quantization
 
 import dlakit
 from dlakit.base.arrays import FloatArray
+from dlakit.base.workers import usable_cores
 
 _IMAGE = (1, 3, 224, 224)
 _CALIBRATION_IMAGES = 4
+_BATCH = 16
+_THREAD_ROUNDS = 7
 
 
 class _Reader(quantization.CalibrationDataReader):
@@ -21,7 +26,7 @@ class _Reader(quantization.CalibrationDataReader):
         return next(self._feeds, None)
 
 
-def _quantized_by_onnxruntime(model: Path, batch: FloatArray, out: Path) -> Path:
+def quantized_by_onnxruntime(model: Path, batch: FloatArray, out: Path) -> Path:
     # Unsigned activations with signed weights are its fastest form on x86.
     quantization.quantize_static(
         model,
@@ -35,10 +40,28 @@ def _quantized_by_onnxruntime(model: Path, batch: FloatArray, out: Path) -> Path
     return out
 
 
-def measure(scratch: Path) -> Comparison:
+def _two_threads(program: dlakit.Program, job: str, rows: int, limit: float) -> Comparison:
+    """By the clock. The least of several times, since whatever else runs takes more from two threads than from one."""
+    batch, least = random_images((rows, *_IMAGE[1:])), {1: math.inf, 2: math.inf}
+    for threads in (1, 2) * _THREAD_ROUNDS:
+        start = time.perf_counter()
+        program.run(batch, threads=threads)
+        least[threads] = min(least[threads], time.perf_counter() - start)
+    return Comparison(f"ResNet-50, {job} on 2 cores", least[2], "one thread", least[1], limit)
+
+
+def measure(scratch: Path) -> list[Comparison]:
     model = full_size_model("resnet50", scratch)
     batch = random_images((_CALIBRATION_IMAGES, *_IMAGE[1:]))
     program = dlakit.compile(dlakit.load_model(model), target="nv_small", calibration=batch)
-    peer = onnxruntime_runner(_quantized_by_onnxruntime(model, batch, scratch / "resnet50_int8.onnx"))
-    ours, theirs = median_seconds((lambda image: program.run(image, threads=1), _IMAGE), (peer, _IMAGE))
-    return Comparison("ResNet-50 on nv_small", ours, "onnxruntime int8", theirs, limit=5)
+    quantized = quantized_by_onnxruntime(model, batch, scratch / "resnet50_int8.onnx")
+    runners = lambda image: program.run(image, threads=1), onnxruntime_runner(quantized), openvino_runner(quantized)
+    ours, onnxruntime, openvino = median_seconds(*((runner, _IMAGE) for runner in runners))
+    comparisons = [
+        Comparison("ResNet-50 on nv_small", ours, "onnxruntime int8", onnxruntime, limit=1.5),
+        Comparison("ResNet-50 on nv_small", ours, "OpenVINO int8", openvino, limit=2),
+    ]
+    if usable_cores() > 1:
+        comparisons.append(_two_threads(program, f"{_BATCH} images", _BATCH, limit=1 / 1.7))
+        comparisons.append(_two_threads(program, "one image", 1, limit=math.inf))
+    return comparisons

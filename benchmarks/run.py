@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 # Modules beside this one, each with a function `measure` that gives a comparison, or a list of them.
-BENCHMARKS = ["resnet50", "dpu_mobilenet", "lenet_training", "kmeans"]
+BENCHMARKS = ["resnet50", "processes", "dpu_mobilenet", "lenet_training", "kmeans"]
 
 
 def main() -> int:
@@ -37,7 +37,7 @@ def main() -> int:
             measured = importlib.import_module(name).measure(Path(scratch))
             for comparison in measured if isinstance(measured, list) else [measured]:
                 print(comparison, flush=True)
-                passed &= comparison.ratio <= comparison.limit
+                passed &= comparison.passed
     return 0 if passed else 1
 
 
