@@ -2,6 +2,7 @@
 
 import struct
 
+import numpy as np
 import pytest
 
 import dlakit
@@ -13,7 +14,7 @@ from support.memory_cap import memory_cap
 def refusal(data):
     with memory_cap(), pytest.raises(dlakit.Error, match=r"net\.file") as refused:
         program = load(bytes(data), name="net.file")
-        program.run_buffers([bytes(tensor.size) for tensor in program.inputs])
+        program.run({tensor.name: np.zeros((1, *tensor.shape[1:])) for tensor in program.inputs})
     return str(refused.value)
 
 
@@ -42,6 +43,12 @@ def with_nested_code():
     return model
 
 
+def with_a_loop_of_names():
+    model = Xmodel().add("again", "identity", (1, 2), "y", fix_point=1)
+    model.graph.operators[-1].output.name = "y"
+    return model
+
+
 FILES = {
     "limit for a tensor": lambda: Xmodel().add("big", "relu", (1 << 20, 1 << 20), "y"),
     "has 99 axes": lambda: Xmodel().add("deep", "relu", (1,) * 99, "y"),
@@ -52,6 +59,10 @@ FILES = {
     "result would be 1 x 99999 x 99999 x 1": lambda: with_operator("add", (1, 1, 99_999, 1), "tall"),
     "result would be 1 x 1000001 x": lambda: with_operator("pad", (1, 1), paddings=[0, 0, 0, 10**6, 0, 0, 0, 0]),
     "its padded input has": lambda: with_operator("maxpool2d", (1, 1, 1, 1), pad=[0, 0, 0, 10**6]),
+    "'y' is damaged: it is made twice": with_a_loop_of_names,
+    "differ in their first axis": lambda: Xmodel().add("other", "data-fix", (2, 4), fix_point=0),
+    "NotImplementedError": lambda: Xmodel().add("twice", "relu", (1, 2), "y", "y"),
+    "contradicts itself": lambda: Xmodel(mc_code="text"),
     "bit_width is": lambda: with_operator("fix", (1, 99_999), bit_width=1 << 40, fix_point=0),
 }
 

@@ -27,13 +27,14 @@ from fuzz.instructions import mutate_code, random_code
 from fuzz.mutations import EDGES, FLOAT_EDGES, message_mutator, mutate_bytes, mutate_text
 from fuzz.rig import Target, saved
 from support import commands, loadables
+from support.demo import SEVEN
 from support.dpu_files import ISA0, ISA1, Xmodel, dense_layer, elf_file, kernel_sections
 from support.reference import SHARED
 from support.sketches import Sketch
 
 _COMMANDS = (
     ("inspect", "--disassemble"),
-    ("inspect", "--json"),
+    ("inspect", "--json", "--disassemble"),
     ("export", "--format", "baremetal"),
     ("export", "--format", "trace"),
 )
@@ -48,11 +49,15 @@ def _use_program(data, path):
             name, *flags = _COMMANDS[choice % 16]
             with saved(data, path):
                 commands.dlakit("--debug", name, path, *flags, *["-o", path.parent / "export"] * (name == "export"))
+        elif choice % 16 == len(_COMMANDS):
+            # This refusal may be of the picture.
+            with saved(data, path), suppress(dlakit.Error):
+                commands.dlakit("--debug", "run", path, SEVEN, "--pixel-scale", "1")
         with saved(data, path):
             program, noise = dlakit.load_program(path), np.random.default_rng(0)
             outputs = program.run_buffers([noise.bytes(tensor.size) for tensor in program.inputs])
             program.unpack(outputs)
-            batch = {tensor.name: np.ones(tensor.shape, np.float32) for tensor in program.inputs}
+            batch = {tensor.name: np.ones((1, *tensor.shape[1:]), np.float32) for tensor in program.inputs}
             program._ranking(program._run(batch))
             if isinstance(program, NvdlaProgram):
                 write_output(program, outputs[0], raw=bool(choice & 16))

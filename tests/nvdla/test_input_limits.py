@@ -51,6 +51,18 @@ LOADABLES = {
     "not a positive float32": lambda: with_input(scale=float("nan")),
     "zero point": lambda: with_input(zero_point=10**400),
     "does not fit its memory": lambda: with_input(channels=1 << 60),
+    "the number of rows": lambda: with_input(shape=[3, 20]),
+    "'x' (3 x 4 x 5) does not fit": lambda: with_input(pixel_format=12, line_stride=15),
+    "a region that no layer uses": lambda: with_metadata(
+        lambda stored: stored.update(
+            probes=[
+                {
+                    "after": 0,
+                    "tensor": stored["inputs"][0] | {"region": 2, "channels": 1, "height": 1, "width": 1, "shape": [1]},
+                }
+            ]
+        )
+    ),
     "sets PRIMARY_MEMIF_WIDTH to 0": lambda: with_metadata(lambda stored: stored["target"].update(bus_bits=0)),
     "stored preprocessing": lambda: with_metadata(lambda stored: stored.update(preprocessing=[])),
 }

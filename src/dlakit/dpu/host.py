@@ -49,7 +49,7 @@ class Host:
             try:
                 result = FUNCTIONS[operator.kind](operator, *inputs).reshape(operator.output.shape)
             # Attributes may be absent, or of any type and value.
-            except (Error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            except (Error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError) as error:
                 raise ModelError(
                     f"{self._file}: the CPU operator {operator} cannot be run as the file describes it ({error!r}). "
                     "Supply it as a function, in custom_ops."

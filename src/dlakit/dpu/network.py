@@ -124,6 +124,27 @@ class Network:
         made = [step.output for step in self.steps if isinstance(step, HostOperator)]
         regions = sum(size for subgraph in subgraphs for size in subgraph.sizes.values())
         DEVICE_MEMORY.check(regions + sum(value.size for value in (*self.inputs, *made, *self.outputs)), "its memory")
+        self._check_tensors()
+
+    def _check_tensors(self) -> None:
+        """Steps find their inputs by name, so a name must stand for one tensor, which is made before it is read."""
+        known = {value.name: value for value in self.inputs}
+        wrong = [value for value in self.inputs if known[value.name] != value]
+        for step in self.steps:
+            if isinstance(step, Subgraph):
+                read, made = ([placed.value for placed in side] for side in (step.inputs, step.outputs))
+            else:
+                read, made = list(step.inputs), [step.output]
+                wrong += made * (step.output.name in known)
+            wrong += [value for value in read if known.get(value.name) != value]
+            wrong += [value for value in made if known.setdefault(value.name, value) != value]
+        wrong += [value for value in self.outputs if known.get(value.name) != value]
+        wrong += [value for value in self.outputs[:1] if math.prod(value.shape) % self.inputs[0].shape[0]]
+        if wrong:
+            raise FileError(
+                f"the tensor {wrong[0].name!r} is damaged: it is made twice or never, or its shape does not suit the "
+                "others. Compile the model again."
+            )
 
 
 def dense_strides(shape: Shape) -> Shape:

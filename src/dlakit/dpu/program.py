@@ -9,7 +9,7 @@ import numpy as np
 from dlakit.backend.program import Execution, Program
 from dlakit.backend.tensors import Tensor
 from dlakit.base.arrays import Array, FloatArray
-from dlakit.base.errors import FileError, OptionError
+from dlakit.base.errors import DataError, FileError, OptionError
 from dlakit.base.files import PathLike
 from dlakit.dpu.architecture import Architecture, resolve_target
 from dlakit.dpu.code import Code
@@ -119,7 +119,12 @@ class DpuProgram(Program):
         return self._data
 
     def _encode(self, index: int, values: FloatArray) -> bytes:
-        return store(values, self._network.inputs[index]).tobytes()
+        value = self._network.inputs[index]
+        if values.shape != value.shape:
+            raise DataError(
+                f"the inputs of {self._name} differ in their first axis, so make no batch. Use run_buffers."
+            )
+        return store(values, value).tobytes()
 
     def _decode(self, index: int, buffer: bytes) -> Array:
         return _stored(buffer, self._network.outputs[index])
@@ -172,4 +177,5 @@ def _logits(output: Value, operators: list[HostOperator]) -> Value | None:
         return None
     shape = maker.inputs[0].shape
     sizes = dict(enumerate(shape)) | dict(enumerate(shape, -len(shape)))
-    return maker.inputs[0] if sizes.get(maker.attributes.get("axis", -1)) == np.prod(shape[1:]) else None
+    axis = maker.attributes.get("axis", -1)
+    return maker.inputs[0] if isinstance(axis, int) and sizes.get(axis) == np.prod(shape[1:]) else None

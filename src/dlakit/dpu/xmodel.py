@@ -10,6 +10,7 @@ from dlakit.base.errors import FileError, UnsupportedError
 from dlakit.dpu.architecture import FAMILY, Architecture, other_family
 from dlakit.dpu.network import HostOperator, Network, Placed, Subgraph, Value, dense_strides
 from dlakit.dpu.xir import Operator, Part, parse
+from dlakit.native.dpu_operations import REGIONS
 
 _TYPE_LETTERS = "iuiuf"  # by a tensor's type: whole numbers, fixed point (each signed and not), floats
 _FIXED_POINT_TYPES = (2, 3)
@@ -20,12 +21,12 @@ _MOST_REGION_BYTES = 1 << 29  # all that an instruction can address
 def read_xmodel(data: bytes) -> Network:
     operators, root = parse(data)
     parts = [part for part in root.children if part.attributes.get("device") == "DPU"]
-    if not any(_code(part) for part in parts):
-        raise UnsupportedError(
-            "the xmodel has not been compiled: it holds operators, but no DPU instructions. "
-            "Compile it with vai_c_xir and the arch.json of your DPU."
-        )
     try:
+        if not any(_code(part) for part in parts):
+            raise UnsupportedError(
+                "the xmodel has not been compiled: it holds operators, but no DPU instructions. "
+                "Compile it with vai_c_xir and the arch.json of your DPU."
+            )
         return _network(operators, parts)
     except (KeyError, ValueError, TypeError, AttributeError, IndexError) as error:
         fault = f"lacks {error.args[0]!r}" if isinstance(error, KeyError) else "contradicts itself"
@@ -71,7 +72,7 @@ def _architecture(part: Part) -> Architecture:
 
 def _code(part: Part) -> tuple[bytes, ...]:
     if code := part.attributes.get("mc_code"):
-        return (code,)
+        return (_bytes(code),)
     children = {child.name: child for child in part.children}
     order = part.attributes.get("children_topological_sort", children)
     return tuple(piece for name in dict.fromkeys(order) if name in children for piece in _code(children[name]))
@@ -85,7 +86,7 @@ def _value(operator: Operator) -> Value:
         )
     fix_point = 0
     if operator.type in _FIXED_POINT_TYPES:
-        fix_point = {**operator.attributes, **operator.tensor_attributes}["fix_point"]
+        fix_point = _number({**operator.attributes, **operator.tensor_attributes}["fix_point"])
     dtype = np.dtype(f"{_TYPE_LETTERS[operator.type]}{operator.bits // 8}")
     return Value(operator.tensor, operator.shape, dtype, fix_point)
 
@@ -101,7 +102,7 @@ def _subgraph(part: Part, operators: Mapping[str, Operator], leaving: set[str]) 
                 _placed(operator, operators[operator.sources[0]] if operator.kind == "download" else operator)
             )
     attributes = part.attributes
-    constants = {_region(name): data for name, data in attributes.get("reg_id_to_parameter_value", {}).items()}
+    constants = {_region(name): _bytes(data) for name, data in attributes.get("reg_id_to_parameter_value", {}).items()}
     sizes = {_region(name): size for name, size in attributes["reg_id_to_size"].items()}
     if not all(0 <= size <= _MOST_REGION_BYTES for size in sizes.values()) or not _code(part):
         raise ValueError("no subgraph is like this")
@@ -114,9 +115,21 @@ def _placed(named: Operator, stored: Operator) -> Placed:
     value, attributes = replace(_value(stored), name=named.tensor), stored.tensor_attributes
     if value.dtype != np.int8 or value != _value(named):
         raise ValueError("the host and the DPU disagree about a tensor")
-    strides = tuple(attributes.get("stride") or dense_strides(value.shape))
-    return Placed(value, attributes["reg_id"], attributes["ddr_addr"], strides)
+    strides = tuple(map(_number, attributes.get("stride") or dense_strides(value.shape)))
+    return Placed(value, _number(attributes["reg_id"]), _number(attributes["ddr_addr"]), strides)
 
 
 def _region(name: str) -> int:
-    return int(name.removeprefix("REG_"))
+    return range(REGIONS).index(int(name.removeprefix("REG_")))
+
+
+def _number(attribute: object) -> int:
+    if type(attribute) is not int or attribute >= 1 << 62:
+        raise TypeError("an attribute is not a whole number")
+    return attribute
+
+
+def _bytes(attribute: object) -> bytes:
+    if not isinstance(attribute, bytes):
+        raise TypeError("an attribute is not bytes")
+    return attribute

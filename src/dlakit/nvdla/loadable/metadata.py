@@ -84,12 +84,12 @@ def read_metadata(data: memoryview) -> Metadata:
         check_format_version("it", stored["format_version"], FORMAT_VERSION, "compile the model again")
         preprocessing = stored["preprocessing"]
         return Metadata(
-            config=Config.from_json(stored["target"]),
+            config=Config.from_json({**stored["target"], "name": _text(stored["target"]["name"])}),
             precision=str(stored["precision"]),
             preprocessing=None if preprocessing is None else stored_preprocessing.from_json(preprocessing),
             inputs=_tensors(stored["inputs"]),
             outputs=_tensors(stored["outputs"]),
-            stage_layers=tuple(tuple(map(str, names)) for names in stored["stage_layers"]),
+            stage_layers=tuple(tuple(map(_text, names)) for names in stored["stage_layers"]),
             host_tasks=tuple(
                 HostOperands(str(task["blob"]), _tensors(task["inputs"]), _tensors(task["outputs"]))
                 for task in stored["host_tasks"]
@@ -98,6 +98,11 @@ def read_metadata(data: memoryview) -> Metadata:
         )
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise DamagedError(f"dlakit's description of it cannot be read ({type(error).__name__}: {error})") from error
+
+
+def _text(stored: object) -> str:
+    """JSON can spell half of a surrogate pair, which nothing can print or save."""
+    return str(stored).encode(errors="replace").decode()
 
 
 def _tensors(stored: list[Mapping[str, Any]]) -> tuple[StoredTensor, ...]:
@@ -115,7 +120,7 @@ def _tensor(stored: Mapping[str, Any]) -> StoredTensor:
     if any(kind not in ("reshape", "transpose") for kind, _ in stored["steps"]):
         raise ValueError(f"an unknown step in the layout of {stored['name']!r}")
     return StoredTensor(
-        name=str(stored["name"]),
+        name=_text(stored["name"]),
         dtype=stored["dtype"],
         scale=tuple(map(float, scale)) if isinstance(scale, list) else float(scale),
         shape=tuple(map(int, stored["shape"])),

@@ -49,6 +49,17 @@ class StoredTensor:
     def cube(self) -> Shape:
         return self.channels, self.height, self.width
 
+    @property
+    def components(self) -> list[tuple[str, str]]:
+        """Of a pixel, in the order of their addresses: each one's letter and its bits."""
+        return re.findall(r"([RGBYUVAX])(\d+)", PixelFormat(self.pixel_format).name)[::-1]
+
+    @property
+    def has_plain_pixels(self) -> bool:
+        """Whether it is one plane, of components of its own type."""
+        whole = all(int(bits) == 8 * self.itemsize for _, bits in self.components)
+        return bool(self.components) and whole and not PixelFormat(self.pixel_format).name.endswith("N444")
+
     def layout(self, config: Config) -> str:
         if self.pixel_format != PixelFormat.FEATURE:
             return f"NHWC {PixelFormat(self.pixel_format).name}"
@@ -119,9 +130,8 @@ class StoredTensor:
 
     def _pixels(self, data: Array) -> tuple[Array, list[int]]:
         """An H x W x components view, and the component that holds each channel."""
-        name = PixelFormat(self.pixel_format).name
-        components = re.findall(r"([RGBYUVAX])(\d+)", name)[::-1]
-        if name.endswith("N444") or any(int(bits) != 8 * self.itemsize for _, bits in components):
+        name, components = PixelFormat(self.pixel_format).name, self.components
+        if not self.has_plain_pixels:
             raise UnsupportedError(
                 f"{self.name} has {self.dtype} pixels in the format {name}, which dlakit cannot lay out. "
                 "Give the device buffer itself: a .bin file, or run_buffers."

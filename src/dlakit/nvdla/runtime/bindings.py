@@ -7,8 +7,9 @@ import numpy as np
 
 from dlakit.backend.tensors import Tensor
 from dlakit.base.arrays import Array, shape_text
-from dlakit.base.errors import CalibrationError
+from dlakit.base.errors import CalibrationError, UnsupportedError
 from dlakit.base.files import PathLike
+from dlakit.base.limits import DEVICE_MEMORY
 from dlakit.base.notices import notice
 from dlakit.nvdla.hardware.configs import Config
 from dlakit.nvdla.loadable.container import DATA_TYPES, FEATURE_X8, DamagedError
@@ -63,6 +64,7 @@ def read_ports(loadable: Loadable, config: Config, table: PathLike | None) -> tu
     else:
         inputs = [_without_idle_channels(_port(binding, loadable, config), loadable) for binding in loadable.inputs]
         outputs = [_port(binding, loadable, config) for binding in loadable.outputs]
+    _check_rows(inputs, outputs)
     if table is None:
         return inputs, outputs
     if all(port.scale_known for port in (*inputs, *outputs)):
@@ -87,6 +89,12 @@ def read_ports(loadable: Loadable, config: Config, table: PathLike | None) -> tu
         return replace(port, stored=replace(port.stored, scale=scale), scale_known=True)
 
     return [scaled(port) for port in inputs], [scaled(port) for port in outputs]
+
+
+def _check_rows(inputs: list[Port], outputs: list[Port]) -> None:
+    rows = {port.rows for port in (*inputs, *outputs)}
+    if len(rows) > 1 or any(port.stored.shape[:1] != (1,) for port in inputs):
+        raise DamagedError("its inputs and outputs disagree about the number of rows in a batch")
 
 
 def _softmax_scales(loadable: Loadable) -> dict[int, float]:
@@ -125,16 +133,21 @@ def _port(binding: Binding, loadable: Loadable, config: Config) -> Port:
 
 
 def _check(stored: StoredTensor, loadable: Loadable, config: Config, rows: int = 1) -> None:
+    if stored.region in range(len(loadable.regions)):
+        size = loadable.regions[stored.region].size
+        DEVICE_MEMORY.check(size, f"in {loadable.name}, the buffer of {stored.name!r}", UnsupportedError)
     try:
         room = loadable.regions[stored.region].size // rows - stored.offset
-        PixelFormat(stored.pixel_format)
+        pixel = len(stored.components)
+        line_items = stored.width * stored.itemsize
         sound = (
             min(stored.region, stored.offset, stored.line_stride, stored.surface_stride, min(stored.cube) - 1) >= 0
             and math.prod(stored.cube) * stored.itemsize <= stored.extent(config) <= room
+            and (not stored.has_plain_pixels or stored.channels <= pixel <= stored.line_stride // line_items)
             and np.size(stored.scale) in (1, stored.channels)
             and stored.to_source(np.broadcast_to(np.int8(0), stored.cube)).shape == stored.shape
         )
-    except (IndexError, ValueError):
+    except (IndexError, ValueError, OverflowError):
         sound = False
     if not sound:
         raise DamagedError(f"the tensor {stored.name!r} ({shape_text(stored.cube)}) does not fit its memory or shape")

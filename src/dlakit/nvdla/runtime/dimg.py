@@ -10,7 +10,8 @@ from dlakit.base.arrays import Array, ceil_div, shape_text
 from dlakit.base.errors import DataError, FileError
 from dlakit.base.files import PathLike, read_bytes, read_text
 from dlakit.base.notices import notice
-from dlakit.nvdla.loadable.container import FEATURE_X8
+from dlakit.nvdla.loadable.container import FEATURE_X8, damaged
+from dlakit.nvdla.loadable.descriptors import PixelFormat
 from dlakit.nvdla.runtime.program import NvdlaProgram
 
 _MAGIC = b"DIMG"
@@ -36,6 +37,8 @@ def write_output(program: NvdlaProgram, buffer: bytes, raw: bool) -> bytes:
         pattern = "%g " if values.dtype.kind == "f" else "%d "
         return (pattern * values.size % tuple(values.ravel().tolist())).encode()
     entry = program._loadable.outputs[0].tensor
+    if values.dtype.name not in _FORMATS or min(entry.width, entry.height, entry.channels) < 1:
+        raise damaged(program._loadable.name, f"its output is {values.dtype}, or has no extent")
     formats = _OLD_FORMATS if program._loadable.old_layout else _FORMATS
     code = _FORMAT_X8 if entry.pixel_format == FEATURE_X8 and values.dtype == np.int8 else formats[values.dtype.name]
     geometry = (entry.width, entry.height, entry.channels, entry.line_stride, entry.surface_stride)
@@ -72,7 +75,8 @@ def _as_nvidia_reads(program: NvdlaProgram, buffer: bytes) -> Array:
     """It goes by the format that the file declares, which in its own older files for nv_small is the wrong one."""
     loadable, stored = program._loadable, program._output_ports[0].stored
     declared_wide = loadable.outputs[0].tensor.pixel_format != FEATURE_X8
-    if loadable.metadata or not declared_wide or program._config.atom_bytes == _WIDE_ATOM:
+    in_atoms = stored.pixel_format == PixelFormat.FEATURE and stored.dtype != "float32"
+    if loadable.metadata or not (declared_wide and in_atoms) or program._config.atom_bytes == _WIDE_ATOM:
         return _cube(program, buffer)
     lanes = _WIDE_ATOM // stored.itemsize
     shape = (ceil_div(stored.channels, lanes), lanes, stored.height, stored.width)

@@ -46,7 +46,8 @@ class Machine:
         self._whole(threads)
         loadable = self._plan.loadable
         outputs = [self.regions[out.region][: loadable.regions[out.region].size].tobytes() for out in loadable.outputs]
-        return Execution(outputs, np.concatenate(self._logits) if self._logits else None)
+        one_for_each_row = self._logits and len(self._logits) == loadable.outputs[0].tensor.batch
+        return Execution(outputs, np.concatenate(self._logits) if one_for_each_row else None)
 
     def run_by_stage(self, buffers: list[bytes]) -> Iterator[int]:
         """Yields -1 once the inputs are in place, and then the number of each stage that has run."""

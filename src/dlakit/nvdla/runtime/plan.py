@@ -9,6 +9,8 @@ import numpy as np
 
 from dlakit.backend.memory import Memory
 from dlakit.base.arrays import Array
+from dlakit.base.errors import UnsupportedError
+from dlakit.base.limits import LAYER_DATA
 from dlakit.base.notices import notice
 from dlakit.nvdla.driver.scheduler import Driver
 from dlakit.nvdla.hardware.configs import Config
@@ -41,6 +43,9 @@ class Plan:
 def make_plan(loadable: Loadable, config: Config, device: str = "cpu") -> Plan:
     """Refuses whatever the hardware would not run. Layers that fall back to the host run on `device`."""
     placed = place_regions(loadable)
+    for probe in loadable.metadata.probes if loadable.metadata else ():
+        if probe.tensor.region not in placed:
+            raise DamagedError(f"it keeps {probe.tensor.name!r} in a region that no layer uses")
     memory = Memory(mapped_only=True)
     for region, place in placed.items():
         for space in place.spaces:
@@ -114,6 +119,9 @@ def _check_cpu_operation(operation: CpuOperation, loadable: Loadable, placed: di
     src = operation.src
     if src.dtype != operation.dst.dtype or not (src.channels and src.height and src.width):
         raise DamagedError(f"its {operation.kind} has an empty input, or one of another type than its result")
+    # With strides of zero, the memory does not bound it.
+    size = src.channels * src.height * src.width
+    LAYER_DATA.check(size, f"the input of a {operation.kind} in {loadable.name}", UnsupportedError)
     for buffer in (src, operation.dst):
         entry = loadable.addresses[buffer.address]
         if entry.offset + buffer.offset + cpu.extent(operation, buffer) > placed[entry.memory].size:
