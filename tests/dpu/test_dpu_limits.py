@@ -7,7 +7,7 @@ import pytest
 
 import dlakit
 from dlakit.dpu.program import load
-from support.dpu_files import Xmodel, elf_file, kernel_sections, set_attributes
+from support.dpu_files import Xmodel, elf_file, kernel_sections, op, set_attributes
 from support.memory_cap import memory_cap
 
 
@@ -49,7 +49,14 @@ def with_a_loop_of_names():
     return model
 
 
+def with_a_window_of_padding():
+    window = dict.fromkeys(("kernel_h", "kernel_w", "stride_h", "channel_group"), 256)
+    code = [op("ALUINIT", exec_mode=3, length=2, **window), op("ALU", rows=8), op("END")]
+    return Xmodel(code, dpu_fingerprint=0x101000056010807)
+
+
 FILES = {
+    "limit for an input or result of one NVDLA layer or DPU instruction": with_a_window_of_padding,
     "limit for a tensor": lambda: Xmodel().add("big", "relu", (1 << 20, 1 << 20), "y"),
     "has 99 axes": lambda: Xmodel().add("deep", "relu", (1,) * 99, "y"),
     "limit for the memory": lambda: elf_file(kernel_sections(workspace=2**32 - 1)),
