@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -34,3 +35,11 @@ def full_size_model(tmp_path_factory):
         return model
 
     return path
+
+
+@pytest.fixture
+def ctrl_c_is_heard():
+    """A shell's background job ignores it, and so would that job's children."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

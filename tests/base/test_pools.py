@@ -164,8 +164,9 @@ def test_traces_travel_with_their_files_and_keep_their_messages(address):
         Path(name).write_text("{offset:0x0, size:2, payload:0x01 0x02},\n")
     Path("t/bad.dat").write_text("nonsense\n")
     named = ('"data/in it.dat"', "plain.dat", r'"data\back.dat"', '"../outside.dat"', '"bad.dat"', '"absent.dat"')
+    check = 'sync_notify(NVDLA_GLB, done);\ncheck_file(done, 1, 0x100, 2, "plain.dat");\n'
     for number, name in enumerate(named):
-        Path(f"t/{number}.cfg").write_text(f"mem_load(pri_mem, 0x100, {name});\n")
+        Path(f"t/{number}.cfg").write_text(f"mem_load(pri_mem, 0x100, {name});\n{check}")
     Path("t/input.txn").write_text("load_mem 0x80000000 0x1 one.dat\ndump_mem 0x80000000 0x1 two.dat\n")
     Path("t/one.dat").write_text("0x01\n")
     Path("t/two.dat").write_text("0x02\n")
@@ -297,7 +298,7 @@ def test_local_workers_need_no_guard_keep_to_loopback_and_leave_nothing(tmp_path
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_local_workers_end_with_an_interrupted_command(tmp_path, number, status):
+def test_local_workers_end_with_an_interrupted_command(tmp_path, ctrl_c_is_heard, number, status):
     np.save(tmp_path / "samples.npy", np.random.default_rng(0).random((200_000, 8), np.float32))
     (tmp_path / "tmp").mkdir()
     command = [

@@ -2,17 +2,23 @@
 
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
 from dlakit.base.errors import FileError, OptionError
+from dlakit.base.interrupts import tidy_termination, uninterrupted
 from dlakit.base.limits import FILE_SIZE, MIB, TEXT_SIZE, InputLimit
 from dlakit.base.wrong_files import HEAD_SIZE, empty_file, refuse_stand_in
 
 PathLike = str | os.PathLike[str]
+
+# Within `together`: the partial files, and where each is to go.
+_staged: ContextVar[dict[Path, PathLike] | None] = ContextVar("staged_outputs", default=None)
 
 
 def as_path(path: PathLike) -> Path:
@@ -113,24 +119,80 @@ def check_destination(path: Path | None, *sources: PathLike | None) -> None:
 
 
 @contextmanager
+def together() -> Iterator[None]:
+    """The files that are written in this block take their places at its end: all of them, or none if it fails.
+
+    A failure to write one must therefore not be caught within the block.
+    """
+    if _staged.get() is not None:
+        yield
+        return
+    staged: dict[Path, PathLike] = {}
+    token = _staged.set(staged)
+    with tidy_termination():
+        try:
+            yield
+            with uninterrupted():
+                for partial, path in staged.items():
+                    with writing(path):
+                        partial.replace(Path(path).resolve())
+        finally:
+            with uninterrupted():
+                _staged.reset(token)
+                for partial in staged:
+                    with suppress(OSError):
+                        partial.unlink()
+
+
+@contextmanager
 def atomic_output(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it has been written whole."""
-    destination = as_path(path).resolve()
-    partial = destination.parent / f".dlakit-{secrets.token_hex(6)}.partial"
-    try:
-        if destination.exists() and not destination.is_file():
+    with together(), writing(path):
+        if as_path(path).exists() and not Path(path).is_file():
             # Renaming over a device such as /dev/null would destroy it.
-            with destination.open("wb") as file:
+            with Path(path).open("wb") as file:
                 yield file
             return
+        destination, staged = Path(path).resolve(), _staged.get()
+        assert staged is not None
+        partial = _partial_in(destination.parent)
+        staged[partial] = path
+        with synced_file(partial) as file:
+            with suppress(OSError):
+                shutil.copymode(destination, partial)
+            yield file
+
+
+@contextmanager
+def synced_file(path: Path) -> Iterator[BinaryIO]:
+    """A new file. Some file systems say that they are full only when asked to store it."""
+    with path.open("xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def partial_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder to build an output in. Whatever has not been moved out at the end is removed."""
+    partial = _partial_in(parent)
+    with tidy_termination():
         try:
-            with partial.open("xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(destination)
+            partial.mkdir()
+            yield partial
         finally:
-            partial.unlink(missing_ok=True)
+            with uninterrupted():
+                shutil.rmtree(partial, ignore_errors=True)
+
+
+def _partial_in(folder: Path) -> Path:
+    return folder / f".dlakit-{secrets.token_hex(6)}.partial"
+
+
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise FileError(
             f"cannot write {path}: {error.strerror}. Check that its folder exists, is writable and has room."

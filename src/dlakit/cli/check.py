@@ -8,7 +8,7 @@ from dlakit._check import check, jetson_platform
 from dlakit._model import Model
 from dlakit.backend.findings import Report, counted
 from dlakit.base.errors import UnsupportedError
-from dlakit.base.files import check_destination, write_bytes
+from dlakit.base.files import check_destination, together, write_bytes
 from dlakit.base.notices import notice
 from dlakit.cli import options
 from dlakit.cli.options import text_option
@@ -59,11 +59,12 @@ def command(
         memory_latency=None if memory_latency is None else system.memory_latency,
         memory_bandwidth=system.memory_bandwidth,
     )
-    fixed = _fix(source, report, jetson_platform(source, target, tensorrt, precision), fix) if fix else None
-    if html:
-        from dlakit.report.check_page import check_page
+    with together():
+        fixed = _fix(source, report, jetson_platform(source, target, tensorrt, precision), fix) if fix else None
+        if html:
+            from dlakit.report.check_page import check_page
 
-        write_bytes(html, check_page(model.name, report))
+            write_bytes(html, check_page(model.name, report))
     if as_json:
         print_json(dataclasses.asdict(report) | ({"fix": fixed} if fixed else {}))
     else:

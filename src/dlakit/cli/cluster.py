@@ -1,6 +1,5 @@
 """`dlakit cluster`."""
 
-import io
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,7 @@ import typer
 
 from dlakit.base.arrays import Array
 from dlakit.base.errors import DataError, FileError, OptionError, check_choice
-from dlakit.base.files import check_destination, write_bytes
+from dlakit.base.files import atomic_output, check_destination, together
 from dlakit.base.notices import notice
 from dlakit.cli import options
 from dlakit.cli.options import text_option
@@ -74,9 +73,10 @@ def command(
         )
     except DataError as error:
         raise DataError(f"{data}: {error}") from None
-    write_npz(output, {"centroids": result.centroids, "assignments": result.assignments})
-    _write_csv(centroids, result.centroids)
-    _write_csv(assignments, result.assignments)
+    with together():
+        write_npz(output, {"centroids": result.centroids, "assignments": result.assignments})
+        _write_csv(centroids, result.centroids)
+        _write_csv(assignments, result.assignments)
 
     sizes = np.bincount(result.assignments, minlength=clusters)
     if not result.converged:
@@ -122,6 +122,5 @@ def _read(
 
 def _write_csv(path: Path | None, values: Array) -> None:
     if path is not None:
-        text = io.BytesIO()
-        np.savetxt(text, values, "%s", ",")
-        write_bytes(path, text.getvalue())
+        with atomic_output(path) as file:
+            np.savetxt(file, values, "%s", ",")

@@ -10,7 +10,7 @@ from dlakit.backend.program import Program
 from dlakit.backend.tensors import dequantize
 from dlakit.base.arrays import FloatArray
 from dlakit.base.errors import DataError, OptionError, check_choice
-from dlakit.base.files import check_destination, write_bytes
+from dlakit.base.files import check_destination, together, write_bytes
 from dlakit.base.notices import notice
 from dlakit.base.progress import track
 from dlakit.cli import options
@@ -86,17 +86,18 @@ def command(
     ]
     if flags.channel_order is None:
         _notice_unusual_order(compiled, source._channel_order)
-    if output:
-        write_npz(output, {name: np.concatenate(parts) for name, parts in comparison.dumps.items()})
     layers = layer_results(graph, comparison.measurements)
     divergence = first_divergence(graph, comparison.measurements, comparison.sees_inside)
-    if html:
-        from dlakit.report.compare_page import compare_page
+    with together():
+        if output:
+            write_npz(output, {name: np.concatenate(parts) for name, parts in comparison.dumps.items()})
+        if html:
+            from dlakit.report.compare_page import compare_page
 
-        notes = [_note(comparison, layer, divergence) for layer in layers]
-        write_bytes(
-            html, compare_page(f"{model.name} against {program.name}", graph, layers, notes, divergence, faults)
-        )
+            notes = [_note(comparison, layer, divergence) for layer in layers]
+            write_bytes(
+                html, compare_page(f"{model.name} against {program.name}", graph, layers, notes, divergence, faults)
+            )
     if as_json:
         print_json(
             {

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from dlakit.base.arrays import shape_text
-from dlakit.base.files import check_destination
+from dlakit.base.files import check_destination, together
 from dlakit.cli import options
 from dlakit.cli.options import PreprocessingFlags, text_option, with_preprocessing_flags
 from dlakit.cli.output import print_json
@@ -50,22 +50,23 @@ def command(
 
     check_destination(output, model, weights, calibrate, calibration_table, save_calibration_table)
     check_destination(save_calibration_table, model, weights, calibrate)
-    program = _api.compile(
-        open_model(model, weights, input_shape),
-        preprocessing=flags.over(None),
-        target=target,
-        calibration=calibrate,
-        calibration_table=calibration_table,
-        precision=precision.lower(),
-        allow_fallback=allow_fallback,
-        input_format=input_format.lower(),
-        sram_size=sram_size,
-        save_calibration_table=save_calibration_table,
-        device=device,
-        scheduler=scheduler,
-        workers=workers,
-    )
-    program.save(output)
+    with together():
+        program = _api.compile(
+            open_model(model, weights, input_shape),
+            preprocessing=flags.over(None),
+            target=target,
+            calibration=calibrate,
+            calibration_table=calibration_table,
+            precision=precision.lower(),
+            allow_fallback=allow_fallback,
+            input_format=input_format.lower(),
+            sram_size=sram_size,
+            save_calibration_table=save_calibration_table,
+            device=device,
+            scheduler=scheduler,
+            workers=workers,
+        )
+        program.save(output)
     size = output.stat().st_size
     if as_json:
         print_json({"output": str(output), "bytes": size, "target": program.target, "precision": precision.lower()})

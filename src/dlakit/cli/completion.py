@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from dlakit.base.files import write_bytes
+
 
 def typed_words() -> list[str] | None:
     """While a shell asks for completions: the words after the program's name, up to the one at the cursor."""
@@ -32,4 +34,4 @@ def mend_zsh_script() -> None:
     """zsh loads Typer's script at the first Tab, and it only defines its function, so that Tab would do nothing."""
     script, call = Path.home() / ".zfunc" / "_dlakit", '\n_dlakit_completion "$@"\n'
     if script.is_file() and "_dlakit_completion()" in (text := script.read_text()) and not text.endswith(call):
-        script.write_text(text + call)
+        write_bytes(script, (text + call).encode())

@@ -7,13 +7,13 @@ import typer
 
 from dlakit.base.arrays import FloatArray, shape_text
 from dlakit.base.errors import DataError, OptionError
-from dlakit.base.files import atomic_output, check_destination
+from dlakit.base.files import check_destination
 from dlakit.base.progress import track
 from dlakit.cli import options
 from dlakit.cli.options import NetworkOptions, text_option, with_network_options
 from dlakit.cli.output import print_json
 from dlakit.cli.programs import Feed, is_buffer, open_network, read_buffers
-from dlakit.data.stored import split_key, write_npz
+from dlakit.data.stored import split_key, write_npy, write_npz
 from dlakit.report.networks import CompiledNetwork, Network, Results, is_class_vector, top_classes
 
 SHOWN_CLASSES = 5
@@ -119,5 +119,4 @@ def _write_outputs(path: Path, outputs: dict[str, FloatArray]) -> None:
     elif len(outputs) > 1:
         raise OptionError(f"{path} can hold one array, and the outputs are {', '.join(outputs)}. Name an .npz file.")
     else:
-        with atomic_output(path) as file:
-            np.save(file, next(iter(outputs.values())))
+        write_npy(path, next(iter(outputs.values())))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from dlakit.base.errors import CalibrationError, FileError, OptionError, check_choice
 from dlakit.base.failures import run_command
+from dlakit.base.files import together
 from dlakit.base.notices import notice
 from dlakit.compat._own_flags import own_flags
 
@@ -66,8 +67,11 @@ def _compile(arguments: list[str]) -> None:
     )
     # NVIDIA's compiler writes to the working directory whatever -o says, and scripts rely on that.
     name = Path(f"{flags.profile}.nvdla")
-    for path in {path.resolve(): path for path in (flags.o / name, name)}.values():
-        program.save(path)
+    paths = {path.resolve(): path for path in (flags.o / name, name)}.values()
+    with together():
+        for path in paths:
+            program.save(path)
+    for path in paths:
         print(f"wrote {path}: {program.target}, {flags.cprecision}")
 
 

@@ -2,8 +2,6 @@
 
 import io
 import itertools
-import shutil
-import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,7 +14,7 @@ from google.protobuf.message import DecodeError
 from dlakit.base.arrays import Array, Shape
 from dlakit.base.caffe_schema import Message, message_class
 from dlakit.base.errors import DataError, FileError, UnsupportedError
-from dlakit.base.files import PathLike, read_head
+from dlakit.base.files import PathLike, partial_folder, read_head, writing
 from dlakit.base.limits import ROW_COUNT
 from dlakit.base.progress import track
 from dlakit.data.columns import ArrayRows, Column
@@ -110,8 +108,7 @@ def write_database(path: PathLike, records: Iterable[tuple[str, Message]]) -> in
         raise FileError(f"cannot write {folder}: it exists already. Remove it, or give another name.")
     if not folder.parent.is_dir():
         raise FileError(f"cannot write {folder}: there is no folder {folder.parent}. Make it first.")
-    with tempfile.TemporaryDirectory(".partial", ".dlakit-", folder.parent) as scratch:
-        partial = Path(scratch) / "database"
+    with writing(folder), partial_folder(folder.parent) as partial:
         pairs = ((key.encode(), datum.SerializeToString()) for key, datum in records)
         try:
             with lmdb.open(str(partial)) as environment:
@@ -124,7 +121,7 @@ def write_database(path: PathLike, records: Iterable[tuple[str, Message]]) -> in
                     count += len(block)
         except lmdb.Error as error:
             raise FileError(f"cannot write {folder}: {error}. Check the free space.") from None
-        shutil.move(partial, folder)
+        partial.rename(folder)
     return count
 
 

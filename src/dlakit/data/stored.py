@@ -13,13 +13,14 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from dlakit.base.arrays import Array, Shape, shape_text
 from dlakit.base.errors import FileError
-from dlakit.base.files import PathLike, open_input, read_head, write_bytes
+from dlakit.base.files import PathLike, atomic_output, open_input, read_head
 from dlakit.base.limits import ARRAY_SIZE, RANK, ROW_COUNT, TENSOR_SIZE
 from dlakit.base.wrong_files import PICKLE
 
@@ -133,12 +134,16 @@ def pick(
 
 def write_npz(path: PathLike, arrays: Mapping[str, Array]) -> None:
     # np.savez takes the names as keywords, so it cannot write a tensor that is called "file".
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
+    with atomic_output(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
-    write_bytes(path, content.getvalue())
+
+
+def write_npy(path: PathLike, array: Array) -> None:
+    with atomic_output(path) as file:
+        # Given the file itself, NumPy writes through C's buffer, and can miss that the disk is full.
+        np.lib.format.write_array(SimpleNamespace(write=file.write), array, allow_pickle=False)
 
 
 def _plain(path: Path, zipped: bool) -> AbstractContextManager[Any]:

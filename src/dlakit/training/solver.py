@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from dlakit.base.arrays import Array
 from dlakit.base.caffe_schema import Message, message_class
 from dlakit.base.errors import Error, FileError, ModelError, UnsupportedError
-from dlakit.base.files import PathLike, read_bytes, write_bytes
+from dlakit.base.files import PathLike, read_bytes, together, write_bytes
 from dlakit.devices import Device, as_floats, to_host
 from dlakit.frontends.caffe.caffemodel import blob_array
 from dlakit.frontends.caffe.prototxt import Definition, definition_of
@@ -30,7 +30,7 @@ Request = Literal["stop", "snapshot"]
 
 
 class DivergedError(Error):
-    """The loss is no longer a finite number."""
+    """The loss or a weight is no longer a finite number."""
 
 
 class Solver:
@@ -213,18 +213,34 @@ class Solver:
 
     def snapshot(self) -> None:
         """The weights come first, so a state never names a file that is not whole."""
+        self._require_finite_state()
         stem = f"{self.settings.snapshot_prefix}_iter_{self.iteration}"
-        log(f"Snapshotting to binary proto file {stem}.caffemodel")
-        save_weights(self.net, f"{stem}.caffemodel", self.settings.snapshot_diff)
-        state = message_class("SolverState")(
-            iter=self.iteration,
-            learned_net=f"{stem}.caffemodel",
-            current_step=steps_passed(self.settings, max(self.iteration - 1, 0)),
-            history=[blob_message(blob.values.borrow(self.net.context.device)) for blob in self._all_histories()],
-        )
-        log(f"Snapshotting solver state to binary proto file {stem}.solverstate")
-        write_bytes(f"{stem}.solverstate", state.SerializeToString())
+        with together():
+            log(f"Snapshotting to binary proto file {stem}.caffemodel")
+            save_weights(self.net, f"{stem}.caffemodel", self.settings.snapshot_diff)
+            state = message_class("SolverState")(
+                iter=self.iteration,
+                learned_net=f"{stem}.caffemodel",
+                current_step=steps_passed(self.settings, max(self.iteration - 1, 0)),
+                history=[blob_message(blob.values.borrow(self.net.context.device)) for blob in self._all_histories()],
+            )
+            log(f"Snapshotting solver state to binary proto file {stem}.solverstate")
+            write_bytes(f"{stem}.solverstate", state.SerializeToString())
         self._last_snapshot = self.iteration
+
+    def _require_finite_state(self) -> None:
+        """The loss shows an update's harm only in the next iteration."""
+        device = self.net.context.device
+
+        def finite(blobs: Sequence[Blob]) -> bool:
+            return all(np.isfinite(blob.values.borrow(device)).min() for blob in blobs if blob.count)
+
+        faults = [f"the weights of {step.layer}" for step in self.net.steps if not finite(step.layer.blobs)]
+        if faults or not finite(self._all_histories()):
+            raise DivergedError(
+                f"no snapshot was written at iteration {self.iteration}, since {(*faults, 'the past steps')[0]} hold "
+                "NaN or infinity. Earlier snapshots are as they were. Lower base_lr, or set clip_gradients."
+            )
 
     def restore(self, path: PathLike) -> None:
         refuse_hdf5(path)

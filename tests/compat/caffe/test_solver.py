@@ -111,6 +111,18 @@ def test_nan_names_the_iteration_and_the_first_layer_even_in_place(device):
     assert not list(Path().glob("*_iter_*"))
 
 
+def test_weights_that_the_last_update_ruined_do_not_replace_a_snapshot(device):
+    solver = caffe.get_solver(write_problem())
+    solver.step(1)
+    solver.snapshot()
+    before = {path: path.read_bytes() for path in Path().glob("*_iter_1.*")}
+    solver.net.params["fc"][0].data[0, 0] = np.nan
+    with pytest.raises(Error, match=r"no snapshot was written at iteration 1, since the weights of fc \(Inner"):
+        solver.snapshot()
+    assert len(before) == 2
+    assert before == {path: path.read_bytes() for path in Path().glob("*_iter_*")}
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

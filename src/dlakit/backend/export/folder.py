@@ -1,16 +1,15 @@
 """Writes an export's folder, and brings an earlier one up to date without harming the user's own files."""
 
 import json
-import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from secrets import token_hex
 from typing import Any
 
 from dlakit.backend.export.memory_map import Area, MemoryMap
 from dlakit.base.errors import FileError, check_format_version
-from dlakit.base.files import read_text
+from dlakit.base.files import partial_folder, read_text, synced_file
+from dlakit.base.interrupts import uninterrupted
 
 MANIFEST = "manifest.json"
 _FORMAT_VERSION = 1
@@ -43,9 +42,7 @@ def write_folder(folder: Path, export: Export, facts: Mapping[str, Any]) -> dict
                     f"cannot write {folder / name}: it exists, and is not from an earlier export. "
                     "Move it, or export to another folder."
                 )
-        _write(folder, contents)
-        for name in earlier - set(contents):
-            (folder / name).unlink()
+        _write(folder, contents, earlier - set(contents))
     except OSError as error:
         raise FileError(
             f"cannot write {folder}: {error.strerror}. Check that it is a folder, is writable and has room."
@@ -53,21 +50,21 @@ def write_folder(folder: Path, export: Export, facts: Mapping[str, Any]) -> dict
     return manifest
 
 
-def _write(folder: Path, contents: Mapping[str, bytes | Iterable[bytes]]) -> None:
-    exists = folder.is_dir()
-    partial = (folder if exists else folder.parent) / f".dlakit-{token_hex(6)}.partial"
-    partial.mkdir(parents=True)
-    try:
+def _write(folder: Path, contents: Mapping[str, bytes | Iterable[bytes]], outdated: set[str]) -> None:
+    home = next(path for path in (folder, *folder.parents) if path.exists())
+    with partial_folder(home) as partial:
         for name, data in contents.items():
-            with (partial / name).open("wb") as file:
+            with synced_file(partial / name) as file:
                 file.writelines([data] if isinstance(data, bytes) else data)
-        if exists:
+        with uninterrupted():
+            if home != folder:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                partial.rename(folder)
+                return
             for name in contents:
                 (partial / name).replace(folder / name)
-        else:
-            partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+            for name in outdated:
+                (folder / name).unlink()
 
 
 def _earlier_files(folder: Path) -> set[str]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dlakit.base.arrays import Array, shape_text
 from dlakit.base.errors import DataError, OptionError
-from dlakit.base.files import atomic_output, check_destination
+from dlakit.base.files import check_destination
 from dlakit.base.notices import notice
 from dlakit.base.progress import track
 from dlakit.compat import caffe
@@ -18,7 +18,7 @@ from dlakit.compat._caffe_tool.flags import Flags
 from dlakit.compat._caffe_tool.python_layers import python_layers
 from dlakit.compat.caffe._session import session
 from dlakit.data.means import read_mean
-from dlakit.data.stored import open_arrays, pick
+from dlakit.data.stored import open_arrays, pick, write_npy
 from dlakit.devices import open_device
 
 _IMAGENET_MEAN = (104, 117, 123)
@@ -53,8 +53,7 @@ def classify(flags: Flags, arguments: Sequence[str]) -> None:
     finally:
         session.device = before
     print(f"Saving results into {output}")
-    with atomic_output(output) as file:
-        np.save(file, scores)
+    write_npy(output, scores)
 
 
 def _scores(given: argparse.Namespace) -> Array:

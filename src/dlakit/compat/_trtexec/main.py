@@ -10,6 +10,7 @@ import numpy as np
 
 from dlakit.base.arrays import shape_text
 from dlakit.base.errors import Error, FileError, OptionError
+from dlakit.base.files import together
 from dlakit.compat._trtexec import log, report
 from dlakit.compat._trtexec.engine import Engine, Index, Tensors, load_engine, require_finite
 from dlakit.compat._trtexec.flags import Flags, help_text
@@ -90,10 +91,11 @@ def _run(flags: Flags) -> None:
         report.print_profile(index, trace)
     if "dumpOutput" in flags:
         report.print_outputs(outputs)
-    if "exportOutput" in flags:
-        report.export(flags.text("exportOutput"), report.outputs(outputs))
-    report.export(flags.text("exportProfile"), [{"count": len(trace.marks)}, *report.profile(index, trace)])
-    report.export(flags.text("exportTimes"), report.times(trace))
+    with together():
+        if "exportOutput" in flags:
+            report.export(flags.text("exportOutput"), report.outputs(outputs))
+        report.export(flags.text("exportProfile"), [{"count": len(trace.marks)}, *report.profile(index, trace)])
+        report.export(flags.text("exportTimes"), report.times(trace))
 
 
 def _check_destinations(flags: Flags) -> None:
