@@ -1,9 +1,8 @@
 """The public functions that join the packages."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dlakit._model import Model
 from dlakit.backend.program import Program
 from dlakit.base.errors import FileError, OptionError
 from dlakit.base.files import PathLike, read_bytes
@@ -19,9 +18,12 @@ from dlakit.nvdla.hardware.configs import resolve_target
 from dlakit.nvdla.loadable.container import is_loadable
 from dlakit.quantize.tables import Table, read_table, write_table
 
+if TYPE_CHECKING:
+    from dlakit._model import Model
+
 
 def compile(
-    model: Model,
+    model: "Model",
     *,
     target: PathLike,
     calibration: Data | None = None,
@@ -43,6 +45,7 @@ def compile(
     `device` runs the float model for calibration, and the layers that fall back to the host. With the address of a
     Dask `scheduler`, or a number of local `workers`, calibration runs there, and gives the same program.
     """
+    from dlakit._model import Model
     from dlakit.backend.spot_check import spot_check
     from dlakit.nvdla.compiler import binding, image_input, lowering, planning, scales
 
@@ -78,7 +81,7 @@ def compile(
 
 
 def _calibration_source(
-    model: Model, calibration: Data | None, table: PathLike | None, preprocessing: Preprocessing
+    model: "Model", calibration: Data | None, table: PathLike | None, preprocessing: Preprocessing
 ) -> DataSet | Table | None:
     if calibration is None:
         return None if table is None else read_table(table)

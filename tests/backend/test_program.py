@@ -28,7 +28,7 @@ def test_quantize_rounds_to_even_then_shifts_and_saturates():
     assert quantize(values[3:], np.dtype(np.float16), 1.0, 0).tolist() == [65504, -65504]
 
 
-@pytest.mark.parametrize(("rows", "threads"), [(0, 1), (1, 4), (7, 1), (7, 3)])
+@pytest.mark.parametrize(("rows", "threads"), [(0, 1), (1, 4), (7, 1), (7, 3), (8, 3)])
 def test_any_number_of_rows_keeps_its_order(program, rows, threads):
     batch = np.random.default_rng(0).integers(-100, 100, (rows, 3, 4, 5)).astype(np.float64)
     result = program.run(batch, threads=threads)["y"]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from dlakit import native
+from dlakit.backend.tensors import quantize
 from dlakit.native.paths import supported_paths
 from support.random_layers import RandomLayers, assert_paths_equal_the_twin, assert_ties_round_as_in_the_twin
 
@@ -42,3 +43,14 @@ def test_fp16_sums_agree_below_the_precision_of_the_output(monkeypatch, path):
 
     for seed in range(12):
         np.testing.assert_array_equal(remainders(path, seed), remainders("numpy", seed), f"seed {seed}")
+
+
+@pytest.mark.parametrize(("scale", "zero_point"), [(1.0, 0), (0.25, -128), (0.036, 127), (-3.0, 5), (1e-40, 1)])
+def test_quantising_equals_numpy(monkeypatch, scale, zero_point):
+    ties = np.arange(-600, 600, dtype=np.float32) / 2 * np.float32(scale)
+    any_floats = np.random.default_rng(0).integers(0, 0x7F800000, 5000, np.uint32).view(np.float32)
+    neighbours = np.nextafter(ties, np.float32([[np.inf], [-np.inf]])).ravel()
+    values = np.concatenate([ties, neighbours, any_floats, -any_floats, [np.inf, -np.inf, -0x180_0000 / 2 * scale]])
+    found = quantize(values[::-1], np.dtype(np.int8), scale, zero_point)
+    monkeypatch.setenv("DLAKIT_KERNELS", "numpy")
+    np.testing.assert_array_equal(found, quantize(values[::-1], np.dtype(np.int8), scale, zero_point), strict=True)

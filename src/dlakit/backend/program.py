@@ -190,9 +190,12 @@ class Program(ABC):
 
         if threads == 1 or len(runs) < threads:
             return [execute(run, threads) for run in runs]
-        # Whole rows share out with less waiting than the kernels of one row do.
+        # Whole rows share out with less waiting than the kernels of one row do, unless they leave most threads idle.
+        spare = len(runs) % threads
+        shared = len(runs) - spare if 2 * spare <= threads else len(runs)
         with ThreadPoolExecutor(threads) as pool:
-            return list(pool.map(execute, runs))
+            executions = list(pool.map(execute, runs[:shared]))
+        return executions + [execute(run, threads) for run in runs[shared:]]
 
 
 def _split(arrays: list[FloatArray], rows: int) -> Iterator[list[FloatArray]]:

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 
 from dlakit.base.arrays import Array, FloatArray, Shape
+from dlakit.native.library import TWINS
+from dlakit.native.paths import kernel_path
+from dlakit.native.quantizing import quantize_int8
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Tensor:
 
 def quantize(values: Array, dtype: np.dtype[Any], scale: float | FloatArray, zero_point: int) -> Array:
     """The nearest stored values, ties to even, saturated to the range of `dtype`."""
+    if dtype == np.int8 and isinstance(scale, float) and -128 <= zero_point < 128 and kernel_path() != TWINS:
+        return quantize_int8(values, scale, zero_point)
     with np.errstate(over="ignore"):
         steps = np.asarray(values, np.float32) / np.asarray(scale, np.float32)
     if dtype.kind == "f":

@@ -8,7 +8,8 @@ import numpy as np
 from dlakit.base.arrays import Array
 from dlakit.native.layers import Convolution, Layer, Normalization, Pointwise, Pooling
 from dlakit.native.library import C_PATHS, library
-from dlakit.native.packing import aligned_bytes, pack_halves, pack_integers
+from dlakit.native.packing import pack_halves, pack_integers
+from dlakit.native.pages import aligned_bytes
 from dlakit.native.settings import Converter, Elementwise, Lut, Operand, Sdp, Stage, Table, signed
 from dlakit.native.staging import Staging, plan_staging
 

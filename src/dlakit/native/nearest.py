@@ -13,7 +13,7 @@ import numpy as np
 
 from dlakit.base.arrays import Array, ceil_div, round_up
 from dlakit.native.library import C_PATHS, TWINS, library
-from dlakit.native.packing import aligned_bytes
+from dlakit.native.pages import aligned_bytes
 from dlakit.native.paths import kernel_path
 from dlakit.native.twins import nearest as twin
 

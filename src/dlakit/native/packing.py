@@ -8,9 +8,9 @@ import numpy as np
 
 from dlakit.base.arrays import Array, round_up
 from dlakit.native.library import library
+from dlakit.native.pages import aligned_bytes, bytes_for_weights
 from dlakit.native.weights import pass_order
 
-_CACHE_LINE = 64
 _KERNEL_MULTIPLE = 16
 _BLOCK_KERNELS = 64
 
@@ -36,12 +36,6 @@ PACKINGS = {
 }
 
 
-def aligned_bytes(size: int) -> Array:
-    """Uninitialised memory that starts a cache line."""
-    room = np.empty(size + _CACHE_LINE, np.uint8)
-    return room[-room.ctypes.data % _CACHE_LINE :][:size]
-
-
 def _interleaved(words: Array, group_kernels: int) -> Array:
     """(kernels, words) as [group][word][kernel], in bytes, with as many rows as there are kernels."""
     packed = aligned_bytes(words.nbytes).reshape(len(words), -1)
@@ -61,7 +55,7 @@ def pack_integers(values: Array, runs: int, packing: Packing) -> tuple[Array, Ar
         packed = np.zeros(shape, np.int16)
         packed[:kernels, :, :depth] = values.reshape(kernels, runs, depth)
     else:
-        packed = aligned_bytes(math.prod(shape) * packing.element_size).reshape(shape[0], -1)
+        packed = bytes_for_weights(math.prod(shape) * packing.element_size).reshape(shape[0], -1)
         source = values.ctypes.data, kernels, runs, depth
         destination = packed.ctypes.data, shape[0], shape[2], packing.group, packing.element_size, totals.ctypes.data
         library().dlakit_pack_weights((ctypes.c_int64 * 10)(*source, *destination))

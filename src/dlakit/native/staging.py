@@ -8,8 +8,8 @@ import numpy as np
 from dlakit.base.arrays import ceil_div, round_up
 from dlakit.native.layers import Convolution, lanes
 from dlakit.native.packing import PACKINGS, PLAIN, Packing
+from dlakit.native.pages import CACHE_LINE
 
-_CACHE_LINE = 64
 # Staging moves this many channels at a time, and so may write past a row.
 _STAGED_TOGETHER = 8
 # From this many int8 products on, a sum may not fit in 32 bits.
@@ -49,8 +49,8 @@ def _staging(layer: Convolution, path: str) -> Staging:
     packing = PLAIN if wide else PACKINGS[path]
     pixel_pitch = channels
     if path == "amx" and channels >= _FEWEST_ALIGNED_CHANNELS:
-        pixel_pitch = round_up(channels, _CACHE_LINE)
-        pixel_pitch += 0 if pixel_pitch % _CROWDED_PITCH else _CACHE_LINE
+        pixel_pitch = round_up(channels, CACHE_LINE)
+        pixel_pitch += 0 if pixel_pitch % _CROWDED_PITCH else CACHE_LINE
     rows, columns = layer.padded_size
     pitch = (columns + (ceil_div(_STAGED_TOGETHER, pixel_pitch) if pixel_pitch % _STAGED_TOGETHER else 0)) * pixel_pitch
     # Where pixels touch, a row of a window is one run.

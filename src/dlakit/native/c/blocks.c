@@ -44,7 +44,8 @@ void take_pixels(Pixels *pixels, Walk *walk) {
         pixels->rows += take_run(pixels, walk, pixels->rows, RUN_PIXELS);
 }
 
-static void list_channels(Stream *stream, const Cube *cube, Word first, int count) {
+/* Lists every channel, or where vector code needs no more, the first of each eight. */
+static void list_channels(Stream *stream, const Cube *cube, Word first, int count, int every) {
     char *surface = AT(cube->address) + first / cube->atom * cube->surface_stride;
     const Word atom = cube->atom, surface_stride = cube->surface_stride, lane_stride = cube->lane_stride;
     Word lane = first % atom;
@@ -52,10 +53,27 @@ static void list_channels(Stream *stream, const Cube *cube, Word first, int coun
     stream->row_stride = 0;
     stream->line_stride = cube->line_stride;
     stream->pixel_stride = stream->step = cube->pixel_stride;
-    for (int channel = 0; channel < count; channel++, lane++) {
+    for (int channel = 0; channel < count; channel += every, lane += every) {
         if (lane == atom) lane = 0, surface += surface_stride;
         stream->channels[channel] = surface + lane * lane_stride;
     }
+}
+
+static void read_constants(double *restrict constants, const Operand *operand, Word first, int count) {
+    const Cube *cube = &operand->cube;
+    if (operand->kind != PER_CHANNEL) {
+        const double number = operand->kind == NUMBER ? (double)operand->number : 1;
+        for (int channel = 0; channel < count; channel++) constants[channel] = number;
+        return;
+    }
+    Stream stream;
+    const int usual = cube->type == INT16 && cube->atom % 8 == 0 && count % 8 == 0;
+    list_channels(&stream, cube, first, count, usual ? 8 : 1);
+    for (int channel = 0; usual && channel < count; channel += 8)
+        UNROLLED (int i = 0; i < 8; i++)
+            constants[channel + i] = load(stream.channels[channel] + i * cube->lane_stride, INT16);
+    for (int channel = 0; !usual && channel < count; channel++)
+        constants[channel] = load(stream.channels[channel], stream.type);
 }
 
 void select_sums(Block *block, int32_t *sums, int row_channels) {
@@ -80,24 +98,16 @@ void select_channels(Block *block, const Job *job, Word first, int most) {
     int count = block->channels = (int)MIN(most, lanes(&job->out) - first);
     block->sdp = &job->sdp;
     block->truncate = job->kind == CONVOLUTION && !job->convolution.wide ? job->convolution.truncate : 0;
-    list_channels(&block->out, &job->out, first, count);
-    for (int index = 0; index < OPERANDS; index++) {
-        const Operand *operand = &job->sdp.operands[index];
-        Stream *stream = &block->streams[index];
-        double *constants = block->constants[index];
-        if (!job->sdp.units[index / 2].present) continue;
-        if (operand->kind >= PER_CHANNEL) list_channels(stream, &operand->cube, first, count);
-        if (operand->kind == PER_CHANNEL) {
-            const Word type = stream->type;
-            for (int channel = 0; channel < count; channel++)
-                constants[channel] = load(stream->channels[channel], type);
-        } else {
-            const double number = operand->kind == NUMBER ? (double)operand->number : 1;
-            for (int channel = 0; channel < count; channel++) constants[channel] = number;
-        }
-    }
+    for (int index = 0; index < OPERANDS; index++)
+        if (job->sdp.units[index / 2].present)
+            read_constants(block->constants[index], &job->sdp.operands[index], first, count);
     block->vectors = suits_vectors(job);
     block->scaled = block->vectors && prepare_scaling(&block->scaling, block, job);
+    const int every = block->scaled ? 8 : 1;
+    list_channels(&block->out, &job->out, first, count, every);
+    for (int index = 0; index < OPERANDS; index++)
+        if (job->sdp.operands[index].kind == PER_ELEMENT)
+            list_channels(&block->streams[index], &job->sdp.operands[index].cube, first, count, every);
 }
 
 void finish(const Block *block, const Path *path) {
@@ -127,7 +137,7 @@ void pointwise(const Job *job, Share share) {
     block.pixels = &pixels;
     for (Word first = channels.first; first < channels.end; first += BLOCK_CHANNELS) {
         select_channels(&block, job, first, BLOCK_CHANNELS);
-        list_channels(block.scaled ? &source : &block.in, &job->source, first, block.channels);
+        list_channels(block.scaled ? &source : &block.in, &job->source, first, block.channels, 1);
         if (block.scaled) select_sums(&block, sums[0], BLOCK_CHANNELS);
         for (Walk walk = shared_pixels(job, share, BLOCK_CHANNELS, first); walk.left;) {
             take_pixels(&pixels, &walk);

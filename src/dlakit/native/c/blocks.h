@@ -9,6 +9,7 @@
 #define RUN_PIXELS 8
 #define PRODUCTS_PER_PASS 64
 #define CACHE_LINE 64
+#define PIXEL_SHARE_UNIT 65536
 
 /* A number added to this is rounded to a whole one, which is then found in the low bits. */
 #define ROUNDER 0x1.8p52
@@ -76,6 +77,7 @@ typedef struct {
     Word first_kernel;
     const int32_t *initial; /* what int8 sums start from */
     Prefetch *prefetch;
+    Word pixel_share; /* of PIXEL_SHARE_UNIT, for each pixel that these weights meet */
     int32_t (*sums)[BLOCK_CHANNELS];
 } Products;
 
@@ -120,6 +122,18 @@ INLINE int take_run(Pixels *pixels, Walk *walk, int row, int most) {
     walk->left -= count;
     if ((walk->x += count) == walk->width) walk->x = 0, walk->y++;
     return count;
+}
+
+/* For a loop whose step multiplies so many bytes of weights by so many pixels: the next weights are to have arrived
+ * when these have met every pixel. Once they have, it stays on a line that is in the cache. */
+INLINE Prefetch begin_prefetch(const Products *products, Word bytes, Word pixels) {
+    Prefetch ahead = *products->prefetch;
+    ahead.step = MIN(CACHE_LINE, bytes * pixels * products->pixel_share / PIXEL_SHARE_UNIT + 1);
+    return ahead.address < ahead.end ? ahead : (Prefetch){(intptr_t)products->initial, 0, 0};
+}
+
+INLINE void end_prefetch(const Products *products, Prefetch ahead) {
+    if (ahead.step) products->prefetch->address = ahead.address;
 }
 
 /* The bytes from one window of the staged input to the next in its line, and to the one below. */

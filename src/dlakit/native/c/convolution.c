@@ -80,8 +80,7 @@ void convolve(const Job *job, const char *scratch, Share share, const Job *next)
         if (products.kernels < block.channels)
             for (int row = 0; row < BLOCK_PIXELS; row++) memcpy(sums[row], initial, sizeof initial);
         prefetch = weights_after(job, first, BLOCK_CHANNELS, next);
-        /* Six pixels take a step for each 256 bytes of weights. */
-        prefetch.step = MIN(CACHE_LINE, ceil_div(6 * 256, MAX(walk.left, 1)));
+        products.pixel_share = ceil_div(PIXEL_SHARE_UNIT, MAX(walk.left, 1));
         while (walk.left) {
             take_pixels(&pixels, &walk);
             list_windows(windows, &pixels, layer);

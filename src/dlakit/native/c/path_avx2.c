@@ -85,9 +85,17 @@ TARGET INLINE __m256i add_products(__m256i sum, __m256i data, __m256i weights) {
     return sum;
 }
 
+/* The integer form also takes a vector unit on AMD's processors. */
+TARGET INLINE __m256i broadcast(const char *place) {
+    __m256i words;
+    __asm__("vbroadcastss %1, %0" : "=x"(words) : "m"(*(const char(*)[4])place));
+    return words;
+}
+
 TARGET INLINE void multiply_tile(const Products *products, int first, int kernel, const int pixels) {
     const Convolution *layer = products->layer;
     const __m256i *weights = (const __m256i *)(products->weights + kernel * layer->bytes_per_kernel);
+    Prefetch ahead = begin_prefetch(products, sizeof(__m256i[2]), TILE_PIXELS);
     const char *windows[TILE_PIXELS];
     __m256i low[TILE_PIXELS], high[TILE_PIXELS];
     UNROLLED (int p = 0; p < pixels; p++) {
@@ -98,15 +106,17 @@ TARGET INLINE void multiply_tile(const Products *products, int first, int kernel
     for (Word row = 0; row < layer->tap_rows; row++)
         for (Word column = 0; column < layer->tap_columns; column++) {
             Word offset = 2 * (row * layer->row_step + column * layer->column_step), end = offset + 2 * layer->depth;
-            for (; offset < end; offset += 4, weights += 2) {
+            for (; offset < end; offset += 4, weights += 2, ahead.address += ahead.step) {
+                __builtin_prefetch(AT(ahead.address), 0, 2);
                 __m256i low_weights = weights[0], high_weights = weights[1];
                 UNROLLED (int p = 0; p < pixels; p++) {
-                    __m256i data = _mm256_set1_epi32(load(windows[p] + offset, INT32));
+                    __m256i data = broadcast(windows[p] + offset);
                     low[p] = add_products(low[p], data, low_weights);
                     high[p] = add_products(high[p], data, high_weights);
                 }
             }
         }
+    end_prefetch(products, ahead);
     UNROLLED (int p = 0; p < pixels; p++) {
         _mm256_store_si256((__m256i *)&products->sums[first + p][kernel], low[p]);
         _mm256_store_si256((__m256i *)&products->sums[first + p][kernel + 8], high[p]);

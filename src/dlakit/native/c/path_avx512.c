@@ -49,10 +49,7 @@ TARGET INLINE void multiply_tile(const Products *products, int first, const int 
     const Convolution *layer = products->layer;
     const __m512i *weights = (const __m512i *)products->weights;
     const int32_t *initial = products->initial;
-    Prefetch *prefetch = products->prefetch;
-    const int prefetching = prefetch->address < prefetch->end;
-    const Word ahead_step = prefetching ? prefetch->step : 0;
-    Word ahead = prefetching ? prefetch->address : (intptr_t)weights;
+    Prefetch ahead = begin_prefetch(products, sizeof(__m512i[TILE_VECTORS]), TILE_PIXELS);
 
     const char *windows[TILE_PIXELS];
     __m512i sums[TILE_PIXELS][TILE_VECTORS];
@@ -63,9 +60,9 @@ TARGET INLINE void multiply_tile(const Products *products, int first, const int 
     for (Word row = 0; row < layer->tap_rows; row++)
         for (Word column = 0; column < layer->tap_columns; column++) {
             Word offset = row * layer->row_step + column * layer->column_step, end = offset + layer->depth;
-            for (; offset < end; offset += 4, weights += vectors, ahead += ahead_step) {
+            for (; offset < end; offset += 4, weights += vectors, ahead.address += ahead.step) {
                 __m512i held[TILE_VECTORS];
-                __builtin_prefetch(AT(ahead), 0, 2);
+                __builtin_prefetch(AT(ahead.address), 0, 2);
                 UNROLLED (int v = 0; v < vectors; v++) held[v] = weights[v];
                 UNROLLED (int p = 0; p < pixels; p++) {
                     __m512i data = _mm512_set1_epi32(load(windows[p] + offset, INT32));
@@ -73,7 +70,7 @@ TARGET INLINE void multiply_tile(const Products *products, int first, const int 
                 }
             }
         }
-    if (prefetching) prefetch->address = ahead;
+    end_prefetch(products, ahead);
     UNROLLED (int p = 0; p < pixels; p++)
         UNROLLED (int v = 0; v < vectors; v++) _mm512_store_si512(&products->sums[first + p][16 * v], sums[p][v]);
 }

@@ -5,8 +5,10 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#ifdef __linux__
 #include <sys/syscall.h>
 #include <unistd.h>
+#endif
 
 #define CPUID_AMX_TILE_AND_INT8 (3u << 24)
 #define XCR0_TILE_STATE (3u << 17)

@@ -31,13 +31,20 @@ def pack_feature(config: Config, cube: Array, strides: tuple[int, int] | None = 
     channels, height, width = cube.shape
     strides = strides or feature_strides(config, height, width)
     packed = np.zeros(surface_count(config, channels, cube.itemsize) * strides[1], np.uint8)
-    atoms = _atoms(config, packed, cube.shape, cube.dtype, strides)
-    lanes = atoms.shape[-1]
-    whole, spare = divmod(channels, lanes)
-    atoms[:whole] = cube[: whole * lanes].reshape(whole, lanes, height, width).transpose(0, 2, 3, 1)
-    if spare:
-        atoms[whole, :, :, :spare] = cube[whole * lanes :].transpose(1, 2, 0)
+    store_feature(config, packed, cube, strides)
     return packed.tobytes()
+
+
+def store_feature(config: Config, data: Array, cube: Array, strides: tuple[int, int]) -> None:
+    """Puts a (channels, height, width) array at the start of `data`. Spare channels become 0; gaps are kept."""
+    atoms = _atoms(config, data, cube.shape, cube.dtype, strides)
+    _, height, width, lanes = atoms.shape
+    whole, spare = divmod(len(cube), lanes)
+    atoms[:whole] = cube[: whole * lanes].reshape(whole, lanes, height, width).transpose(0, 2, 3, 1)
+    atoms[whole:] = 0
+    # Plane by plane, since NumPy is slow when its inner loop is a picture's three channels.
+    for lane in range(spare):
+        atoms[whole, :, :, lane] = cube[whole * lanes + lane]
 
 
 def unpack_feature(

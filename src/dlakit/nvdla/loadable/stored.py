@@ -10,7 +10,7 @@ from dlakit.backend.tensors import dequantize, quantize
 from dlakit.base.arrays import Array, FloatArray, Shape
 from dlakit.base.errors import UnsupportedError
 from dlakit.nvdla.hardware.configs import Config
-from dlakit.nvdla.hardware.layouts import Buffer, pack_feature, surface_count, unpack_feature
+from dlakit.nvdla.hardware.layouts import Buffer, store_feature, surface_count, unpack_feature
 from dlakit.nvdla.loadable.descriptors import PixelFormat
 
 Step = tuple[Literal["reshape", "transpose"], Shape]
@@ -93,11 +93,10 @@ class StoredTensor:
         elif self.pixel_format != PixelFormat.FEATURE:
             pixels, places = self._pixels(data)
             pixels[...] = 0
-            pixels[:, :, places] = cube.transpose(1, 2, 0)
+            for place, plane in zip(places, cube, strict=True):
+                pixels[:, :, place] = plane
         else:
-            shape = (surface_count(config, self.channels, self.itemsize), self.height, self.width * config.atom_bytes)
-            lines = np.ndarray(shape, np.uint8, data, strides=(self.surface_stride, self.line_stride, 1))
-            lines[...] = np.frombuffer(pack_feature(config, cube), np.uint8).reshape(shape)
+            store_feature(config, data, cube, (self.line_stride, self.surface_stride))
 
     def quantized(self, values: Array) -> Array:
         """The stored cube for real values in the source model's shape."""
