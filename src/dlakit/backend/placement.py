@@ -46,15 +46,13 @@ def pieces(graph: Graph, host: Collection[str]) -> list[Piece]:
 
 def _alternate(graph: Graph, host: Collection[str], on_host: bool) -> list[Piece]:
     """With two sides, it is always best to run all that is ready before changing."""
-    ready = {*graph.inputs, *(node.output for node in graph.nodes if isinstance(node.op, ops.Constant))}
-    waiting, result = [node for node in graph.nodes if node.output not in ready], []
-    while waiting:
-        taken = []
-        for node in waiting:
-            if (node.output in host) == on_host and ready.issuperset(node.inputs):
-                ready.add(node.output)
-                taken.append(node)
-        if taken:
-            result.append(Piece(on_host, tuple(taken)))
-        waiting, on_host = [node for node in waiting if node.output not in ready], not on_host
-    return result
+    turns: dict[str, int] = {}
+    taken: dict[int, list[Node]] = {}
+    for node in graph.nodes:
+        if not isinstance(node.op, ops.Constant):
+            turn = max((turns.get(name, 0) for name in node.inputs), default=0)
+            # The side that begins has the even turns.
+            turn += (turn + ((node.output in host) != on_host)) % 2
+            turns[node.output] = turn
+            taken.setdefault(turn, []).append(node)
+    return [Piece(on_host != bool(turn % 2), tuple(taken[turn])) for turn in sorted(taken)]

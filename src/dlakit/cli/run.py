@@ -51,8 +51,8 @@ def command(
                 raise OptionError(f"--expect compares one run with {expect}, and there are more. Give one input.")
             difference = _difference(network, results, expect)
         for row, (name, top) in enumerate(zip(names, ranked_classes(results), strict=True)):
-            entries.append({"input": name, "top": top})
-            lines += [] if as_json else _describe(name or str(program), top, results, row, len(names))
+            entries += [{"input": name, "top": top}] if as_json or expect else []
+            lines += [] if as_json else [_describe(name or str(program), top, results, row, len(names))]
         kept += [results.outputs] if output else []
     if output:
         _write_outputs(output, {name: np.concatenate([outputs[name] for outputs in kept]) for name in kept[0]})
@@ -100,17 +100,17 @@ def _difference(network: CompiledNetwork, results: Results, expected: Path) -> s
     return compare_output(network.program, results.executions[0].buffers[0], expected)
 
 
-def _describe(name: str, top: list[dict[str, Any]], results: Results, row: int, rows: int) -> list[str]:
+def _describe(name: str, top: list[dict[str, Any]], results: Results, row: int, rows: int) -> str:
     """Classes for a first output that is a list of them, and a summary of any other output."""
     lines = [f"{name}:"]
     for index, (output, batch) in enumerate(results.outputs.items()):
-        values = np.array_split(batch, rows)[row]
+        values = batch[row * len(batch) // rows : (row + 1) * len(batch) // rows]
         if index == 0 and values.size > 1 and is_class_vector(values.shape):
             lines[0] += f" class {top[0]['class']}"
             lines += [f"  {entry['class']:>5}  {entry['score']:.4f}" for entry in top]
         else:
             lines.append(f"  {output}: {shape_text(values.shape)}, from {values.min():.6g} to {values.max():.6g}")
-    return lines
+    return "\n".join(lines)
 
 
 def _write_outputs(path: Path, outputs: dict[str, FloatArray]) -> None:

@@ -1,7 +1,7 @@
 """The graph: nodes in an order that can run, each of which defines one named tensor."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dlakit.base.arrays import Shape, shape_text
@@ -60,14 +60,33 @@ class Graph:
 
     def between(self, inputs: Iterable[str], outputs: Iterable[str]) -> "Graph":
         """The part that computes `outputs`, given `inputs` and the graph's own. Only inputs that it reads remain."""
-        given, outputs = dict.fromkeys((*inputs, *self.inputs)), tuple(outputs)
-        needed, nodes = set(outputs), []
-        for node in reversed(self.nodes):
-            if node.output in needed and node.output not in given:
-                needed.update(node.inputs)
-                nodes.append(node)
-        shapes = {name: shape for name, shape in self.shapes.items() if name in needed}
-        return Graph(tuple(name for name in given if name in needed), outputs, tuple(reversed(nodes)), shapes)
+        given = dict.fromkeys((*inputs, *self.inputs))
+        part = self.reaching(outputs, given.__contains__)
+        return replace(part, inputs=tuple(name for name in given if name in part.shapes))
+
+    def reaching(self, outputs: Iterable[str], is_given: Callable[[str], bool]) -> "Graph":
+        """As `between`, in a time that depends on the part alone. Its inputs are in the order of the tensors."""
+        outputs = tuple(outputs)
+        needed, waiting, computed = set(outputs), list(outputs), set()
+        while waiting:
+            name = waiting.pop()
+            if name in self.producers and not is_given(name):
+                computed.add(name)
+                waiting += set(self.producers[name].inputs) - needed
+                needed.update(self.producers[name].inputs)
+        node_places, shape_places = self._places
+        nodes = tuple(self.nodes[place] for place in sorted(node_places[name] for name in computed))
+        names = sorted((name for name in needed if name in shape_places), key=shape_places.__getitem__)
+        inputs = tuple(name for name in names if name not in computed)
+        return Graph(inputs, outputs, nodes, {name: self.shapes[name] for name in names})
+
+    @cached_property
+    def _places(self) -> tuple[dict[str, int], dict[str, int]]:
+        """Of each tensor, among the nodes and among the shapes."""
+        return (
+            {node.output: place for place, node in enumerate(self.nodes)},
+            {name: place for place, name in enumerate(self.shapes)},
+        )
 
 
 class GraphBuilder:

@@ -77,7 +77,7 @@ class Comparison:
             if name not in probes:
                 continue
             probed = probes[name]
-            part = self.graph.between((other for other in given if other != name), [name])
+            part = self._part(name, given)
             measurement = self.measurements.setdefault(name, Measurement(part.nodes))
             if name in program_row:
                 own = program_row[name]
@@ -87,6 +87,10 @@ class Comparison:
             measurement.accumulated_squares += _squares(tensor), _squares(probed.values - tensor)
             self._keep(name, "accelerator", probed.values)
             self._keep(name, "stored", probed.stored)
+
+    def _part(self, name: str, given: Collection[str]) -> Graph:
+        """What computes this tensor from the nearest others that are given."""
+        return self.graph.reaching([name], lambda other: other != name and other in given)
 
     def _keep(self, name: str, side: str, tensor: Array) -> None:
         if name in self.kept:

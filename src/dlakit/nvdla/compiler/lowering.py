@@ -141,7 +141,7 @@ class _Lowering:
             self.views[name] = View(read_image(self.cubes, cube), steps)
 
     def _add_host_piece(self, piece: Piece) -> None:
-        graph, inside = self.graph, [node.output for node in piece.nodes]
+        graph, inside = self.graph, dict.fromkeys(node.output for node in piece.nodes)
         read = dict.fromkeys(name for node in piece.nodes for name in node.inputs)
         inputs = [name for name in read if name not in inside and not constant_of(graph, name)]
         outputs = [
