@@ -1,5 +1,6 @@
 """Reading and writing files, with errors that name them."""
 
+import io
 import os
 import secrets
 import shutil
@@ -149,9 +150,9 @@ def atomic_output(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it has been written whole."""
     with together(), writing(path):
         if as_path(path).exists() and not Path(path).is_file():
-            # Renaming over a device such as /dev/null would destroy it.
-            with Path(path).open("wb") as file:
-                yield file
+            # Renaming over a device such as /dev/null would destroy it, and a writer could not seek in it.
+            yield (content := io.BytesIO())
+            Path(path).write_bytes(content.getbuffer())
             return
         destination, staged = Path(path).resolve(), _staged.get()
         assert staged is not None
