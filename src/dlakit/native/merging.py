@@ -14,8 +14,8 @@ from dlakit.base.arrays import Array
 from dlakit.native.layers import Convolution, Layer
 from dlakit.native.settings import Operand, Sdp, Stage
 
-# The staged input should stay in the L2 cache, beside the weights and the output.
-_MOST_INPUT_BYTES = 320 << 10
+# Elements of input, which should stay in the L2 cache, beside the weights and the output.
+_MOST_STAGED = 320 << 10
 _ROWS, _COLUMNS = 1, 2
 
 
@@ -58,7 +58,8 @@ def _merge_along(first: Convolution, second: Convolution, axis: int) -> Convolut
     count, before = first.out.shape[axis], first.padding[axis - 1]
     out = _joined(first.out, second.out, axis, count)
     source = _joined(first.source, second.source, axis, count * first.stride[axis - 1] - before)
-    _require(_settings(first, axis) == _settings(second, axis) and source.nbytes <= _MOST_INPUT_BYTES)
+    _require(_settings(first, axis) == _settings(second, axis))
+    _require(source.shape[1] * source.shape[2] * first.weights.shape[3] <= _MOST_STAGED)
     # Neither has padding on the side where they meet.
     reach = first.padded_size[axis - 1] - before
     _require(second.padding[axis - 1] == 0 and reach <= min(first.source.shape[axis], source.shape[axis]))

@@ -49,7 +49,7 @@ INLINE void stage_eights(const Job *job, Word first, Word element_size, char *ro
     }
 }
 
-/* Pixels that are already as they will be staged, as in image mode. */
+/* Pixels that are already as they will be staged, as in image mode or a single atom. */
 static void stage_bytes(char *restrict row, const char *restrict source, Word count, char flip) {
     for (Word i = 0; i < count; i++) row[i] = source[i] ^ flip;
 }
@@ -58,7 +58,9 @@ static void stage_row(const Job *job, char *row, Word line, Word width) {
     const Convolution *layer = &job->convolution;
     const Cube source = job->source;
     const Word channels = layer->channels, size = layer->element_size, pitch = layer->pixel_pitch;
-    if (source.type == INT8 && runs_of_eight(&source)) {
+    if (size == 1 && source.lane_stride == 1 && source.pixel_stride == pitch && channels <= source.atom) {
+        stage_bytes(row, AT(source.address) + line, (width - 1) * pitch + channels, (char)layer->flip);
+    } else if (source.type == INT8 && runs_of_eight(&source)) {
         const Path *path = path_of(job);
         Word bulk = size == 1 && path->stage_bulk ? path->stage_bulk(job, NULL, line, width) : 0;
         if (size == 2)
@@ -66,8 +68,6 @@ static void stage_row(const Job *job, char *row, Word line, Word width) {
         else if (bulk < channels)
             stage_eights(job, bulk, 1, row, line, width);
         if (bulk) path->stage_bulk(job, row, line, width);
-    } else if (size == 1 && source.lane_stride == 1 && source.pixel_stride == pitch && channels <= source.atom) {
-        stage_bytes(row, AT(source.address) + line, (width - 1) * pitch + channels, (char)layer->flip);
     } else {
         for (Word channel = 0; channel < channels; channel++) {
             const char *from = channel_start(&source, channel) + line;
