@@ -81,6 +81,7 @@ def test_a_prototxt_that_asks_for_too_much(tmp_path, read, shape, kind, settings
         ('y = Pad<mode="wrap">(x, s)', {"s": [0, 0, 0, 2**40, 0, 0, 0, 0]}, "positions"),
         ("y = Resize(x, , s)", {"s": [1.0, 1, 1e8, 1]}, "positions"),
         ("y = Gather<axis=1>(x, i)", {"i": [0, 2**40]}, "it takes 0 to"),
+        ("y = LRN<size=0>(x)", {}, "at least 1"),
         ("y = Reshape(x, s)", {"s": [1] * 40 + [32]}, "32 axes"),
     ],
 )

@@ -8,6 +8,7 @@ from contextlib import chdir, redirect_stderr, suppress
 import numpy as np
 import onnx
 from google.protobuf import text_format
+from google.protobuf.message import DecodeError
 
 import dlakit
 from dlakit.base.caffe_schema import message_class
@@ -21,7 +22,7 @@ from dlakit.training.net import LAYER_TYPES
 from dlakit.training.settings import read_settings
 from dlakit.training.solver import Solver
 from fuzz import model_seeds
-from fuzz.mutations import message_mutator, mutate_bytes, mutate_json, mutate_message, mutate_text
+from fuzz.mutations import EDGES, FLOAT_EDGES, message_mutator, mutate_bytes, mutate_json, mutate_message, mutate_text
 from fuzz.rig import Target, one_of, saved
 from support.caffe_nets import write_problem
 from support.commands import dlakit as command
@@ -33,19 +34,20 @@ MOST_TO_RUN, MOST_TO_CHECK = 20_000, 2_000_000
 # A Python layer imports the module that it names, as in Caffe.
 CAFFE_WORDS = sorted({*LAYER_TYPES, "padding", "conv", "xavier", "bilinear", "gaussian", "msra"} - {"Python"})
 SOLVER_WORDS = ["Adam", "RMSProp", "Nesterov", "AdaGrad", "AdaDelta", "step", "exp", "inv", "poly", "sigmoid", "L1"]
-ONNX_WORDS = [
-    *sorted(FOLDABLE),
-    "If",
+ONNX_MODES = [
     "SAME_UPPER",
     "VALID",
     "linear",
     "cubic",
+    "ceil",
+    "align_corners",
     "reflect",
     "wrap",
     "edge",
-    "axis",
-    "axes",
+    "CRD",
+    "ij,jk",
 ]
+ONNX_WORDS = [*sorted(FOLDABLE), *ONNX_MODES, "If", "axis", "axes"]
 
 
 def size_of(graph):
@@ -81,6 +83,31 @@ def onnx_model(data, folder):
         model = dlakit.load_model(path)
     if model:
         use(model, data)
+
+
+def mutate_onnx(data, rng):
+    """An attribute gets past ONNX's checker only with a name and a type that its operator has."""
+    with suppress(DecodeError, IndexError, TypeError, onnx.defs.SchemaError):
+        model = onnx.ModelProto.FromString(data)
+        node = rng.choice(model.graph.node)
+        if rng.randrange(3) == 0:
+            if rng.randrange(3) == 0:
+                node.op_type = rng.choice(sorted(FOLDABLE))
+                node.ClearField("attribute")
+            for name, form in sorted(onnx.defs.get_schema(node.op_type, 19).attributes.items()):
+                if form.required or rng.randrange(3) == 0:
+                    set_attribute(node, name, form.type.name, rng)
+            return model.SerializeToString()
+    return message_mutator(onnx.ModelProto, ONNX_WORDS)(data, rng)
+
+
+def set_attribute(node, name, kind, rng):
+    sizes = [rng.choice(rng.choice((EDGES[:6], EDGES[:6], EDGES))) for _ in range(rng.choice((1, 2, 2, 4)))]
+    values = {"INT": sizes[0], "INTS": sizes, "FLOAT": rng.choice(FLOAT_EDGES), "STRING": rng.choice(ONNX_MODES)}
+    if kind in values:
+        others = [attribute for attribute in node.attribute if attribute.name != name]
+        node.CopyFrom(onnx.NodeProto(op_type=node.op_type, input=node.input, output=node.output, attribute=others))
+        node.attribute.append(onnx.helper.make_attribute(name, values[kind]))
 
 
 def prototxt(data, folder):
@@ -228,7 +255,7 @@ def binary(kind):
 
 TARGETS = [
     Target("prototxt", prototxt, model_seeds.prototxts, text_mutator("NetParameter", CAFFE_WORDS), 200),
-    Target("onnx", onnx_model, model_seeds.onnx_models, message_mutator(onnx.ModelProto, ONNX_WORDS), 300),
+    Target("onnx", onnx_model, model_seeds.onnx_models, mutate_onnx, 300),
     one_of(
         "caffe-files",
         Target("caffemodel", caffemodel, caffemodel_seeds, binary("NetParameter"), 60),

@@ -232,6 +232,8 @@ class Lrn(Op):
     across_channels: bool = True
 
     def output_shape(self, *inputs: Shape) -> Shape:
+        if self.size < 1:
+            raise ShapeError(f"its size must be at least 1, and is {self.size}")
         return _image(inputs)
 
 
