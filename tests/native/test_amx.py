@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif("avx512-vnni" not in supported_paths(), reason="
 @pytest.fixture(scope="module")
 def modelled(tmp_path_factory):
     program = tmp_path_factory.mktemp("amx") / "kernels"
-    return build(program, "gcc", "-Og", "-fsanitize=address", '-DTILE_MODEL="tile_model.h"')
+    return build(program, "gcc", "-Og", "-no-pie", "-fsanitize=address", '-DTILE_MODEL="tile_model.h"')
 
 
 def check_layers(monkeypatch, modelled):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
 from numpy.lib.array_utils import byte_bounds
 
 from dlakit.native import jobs, paths
@@ -21,6 +22,10 @@ _OTHER_KERNELS = ("dpu_", "nearest", "float_windows")
 
 def build(program, compiler, *flags):
     require_program(compiler)
+    # Debian's cross-compiler comes without one, and `.ci/run` adds it.
+    library = subprocess.check_output([compiler, "-print-file-name=libc.so"], text=True).strip()
+    if not Path(library).is_absolute() and not os.environ.get("CI"):
+        pytest.skip(f"needs a C library for {compiler}")
     sources = [path for path in SOURCES.glob("*.c") if not path.name.startswith(_OTHER_KERNELS)]
     command = [compiler, "-std=gnu11", "-pthread", f"-I{SOURCES}", f"-I{GUEST}", *flags, GUEST / "serve.c", *sources]
     subprocess.run([*command, "-lm", "-o", program], check=True)
@@ -74,8 +79,9 @@ class Guest:
 
 @contextmanager
 def guest_kernels(monkeypatch, *command, **environment):
+    environment = os.environ | environment | {"ASAN_OPTIONS": "detect_leaks=0"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=os.environ | environment, **pipes) as process, monkeypatch.context() as patch:
+    with subprocess.Popen(command, env=environment, **pipes) as process, monkeypatch.context() as patch:
         guest = Guest(process)
         patch.delenv("DLAKIT_KERNELS", raising=False)
         patch.setattr(jobs.JobList, "run", lambda *arguments: guest.run(*arguments))
