@@ -68,6 +68,11 @@ class Report:
     """Bytes, by what they hold."""
 
 
+def memory_in_words(report: Report) -> dict[str, int]:
+    """The kinds of memory that are used, named for a person."""
+    return {key.replace("_", " ").replace("sram", "SRAM"): size for key, size in report.memory.items() if size}
+
+
 @dataclass(frozen=True)
 class SourceLayer:
     """The nodes that came from one layer, without its constants."""

@@ -6,7 +6,7 @@ import typer
 
 from dlakit._check import check, jetson_platform
 from dlakit._model import Model
-from dlakit.backend.findings import Report, counted
+from dlakit.backend.findings import Report, counted, memory_in_words
 from dlakit.base.errors import UnsupportedError
 from dlakit.base.files import check_destination, together, write_bytes
 from dlakit.base.notices import notice
@@ -118,7 +118,7 @@ def _print_report(report: Report) -> None:
         print(f"{counted(len(report.transfers), 'transfer')} between the two sides, {total} in all:")
         for transfer in report.transfers:
             print(f"  {transfer.producer} -> {transfer.consumer} ({transfer.to}): {size_text(transfer.bytes)}")
-    print("memory:", ", ".join(f"{name} {size_text(size)}" for name, size in report.memory.items() if size) or "none")
+    print("memory:", ", ".join(f"{name} {size_text(size)}" for name, size in memory_in_words(report).items()) or "none")
     for note in report.notes:
         print(note)
     for warning in report.warnings:

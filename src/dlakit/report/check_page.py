@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element
 
-from dlakit.backend.findings import LayerReport, Report
+from dlakit.backend.findings import LayerReport, Report, memory_in_words
 from dlakit.base.arrays import shape_text
 from dlakit.report.lanes import graph_cells
 from dlakit.report.page import Bar, binary_step, decimal_step, figures, legend, page, plot, table, tag
@@ -54,7 +54,7 @@ def _figures(report: Report) -> Element:
         shown.append((f"{sum(layer.macs for layer in placed) / macs:.1%}", f"of {_count_text(macs)} MACs on it"))
     if report.cycles is not None:
         shown.append((f"{report.milliseconds:.4g} ms", f"{_count_text(report.cycles)} cycles, estimated"))
-    return figures([*shown, *((size_text(size), name) for name, size in report.memory.items() if size)])
+    return figures([*shown, *((size_text(size), name) for name, size in memory_in_words(report).items())])
 
 
 def _plots(report: Report) -> Element:

@@ -96,9 +96,9 @@ class _Explainer:
             milliseconds=total.milliseconds,
             memory={
                 "weights": self.estimate.constant_bytes,
-                "inputs and outputs": sum(size for region, size in sizes.items() if isinstance(region, str)),
+                "inputs_and_outputs": sum(size for region, size in sizes.items() if isinstance(region, str)),
                 "scratch": sizes[Area.SCRATCH],
-                "SRAM": sizes[Area.SRAM],
+                "sram": sizes[Area.SRAM],
             },
         )
 
