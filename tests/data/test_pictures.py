@@ -82,8 +82,9 @@ def test_mean_image_is_cropped_with_the_picture():
     assert (convert(COLOUR, (1, 3, 6, 10), mean=COLOUR - 1.0) == 1).all()
 
 
-def test_flat_input_takes_a_picture_of_its_size():
-    assert np.array_equal(convert(GREY, (1, 6)), GREY.ravel())
+@pytest.mark.parametrize("shape", [(1, 6), (1, 6, 1, 1), (1, 1, 1, 6), (1, 1, 6)])
+def test_flat_input_takes_a_picture_of_its_size(shape):
+    assert np.array_equal(convert(GREY, shape), GREY.reshape(shape[1:]))
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,14 @@
 """Opening a command's PROGRAM, and the data that goes into it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dlakit.backend.program import Program
-from dlakit.base.arrays import FloatArray, Shape
+from dlakit.base.arrays import FloatArray, Shape, shape_text
 from dlakit.base.errors import DataError, FileError, OptionError
 from dlakit.base.files import read_bytes
 from dlakit.base.notices import notice
@@ -34,6 +34,8 @@ class Feed:
     converter: Program | None = None
     """A program whose vendor's conversion follows `preprocessing`, which then only resizes."""
     flags_given: bool = False
+    channels_last: Collection[str] = ()
+    """The inputs that are known to be NHWC."""
 
     def open(self, sources: Sequence[str], labels: str | None = None) -> DataSet:
         """From one source for all inputs, or one for each."""
@@ -41,6 +43,13 @@ class Feed:
             data = open_data(sources[0], self.shapes, self.preprocessing, labels=labels)
         else:
             data = open_each(sources, self.shapes, self.preprocessing)
+        for name in self.channels_last:
+            shape, pictures = self.shapes[name], data.columns[name].pictures
+            if pictures and pictures.channel_axis == 1 and (shape[1], shape[3]) != (1, 1):
+                raise DataError(
+                    f"the input {name!r} is {shape_text(shape)} in NHWC, and a picture's channels would be put along "
+                    f"its height of {shape[1]}. Give a float array in place of {sources[0]}."
+                )
         if self.flags_given and not data.holds_pictures:
             notice("float arrays are never preprocessed, so the preprocessing flags have no effect on them.")
         return dataclasses.replace(data, finish=self._convert) if self.converter and data.holds_pictures else data
@@ -88,7 +97,8 @@ def open_program(
             f"{path} stores no scales, so its int8 values are taken at scale 1. Pass --calibration-table for real ones."
         )
     by_vendor = program.preprocessing is None and not flags.sets_values
-    return program, Feed(shapes, preprocessing, program if by_vendor else None, flags != PreprocessingFlags())
+    last = [tensor.name for tensor in program.inputs if tensor.layout == "NHWC"]
+    return program, Feed(shapes, preprocessing, program if by_vendor else None, flags != PreprocessingFlags(), last)
 
 
 def open_model(path: Path, weights: Path | None, input_shapes: Sequence[str] | None) -> "Model":

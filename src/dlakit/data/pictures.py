@@ -128,6 +128,9 @@ class PictureInput:
                 "of 1, 3 or 4 channels. Give a float array of that shape."
             )
         height, width = self.size
+        if 1 in self.size and self.channels == 1 and math.prod(found) == height * width:
+            # A flat input that has four axes, as in 1 x 784 x 1 x 1.
+            return pixels.reshape(self.size)
         if steps.resize == "stretch":
             return _resized(pixels, height, width)
         if steps.resize == "none":
