@@ -30,6 +30,7 @@ def caffemodel(prototxt):
         (b"\x89HDF\r\n\x1a\n", "is an HDF5 file"),
         (b"P5\n28 28\n255\n\x00", "is an image"),
         (NET.encode("utf-16"), "is UTF-16 text"),
+        (b'# net\n\x1b[33mlayer { name: "a" }', "has the control character 0x1b in line 2"),
         (bytes(64), "is not an ONNX model, a Caffe prototxt or a caffemodel: it starts with 00 00"),
     ],
 )

@@ -29,13 +29,18 @@ def file_format(path: PathLike) -> Format:
     for pattern, verdict in _OTHER_FILES:
         if re.match(pattern, head):
             raise FileError(f"{path} {verdict}")
-    if not re.search(rb"[\x00-\x08\x0e-\x1f]", head):
+    if not (control := re.search(rb"[\x00-\x08\x0e-\x1f]", head)):
         return "prototxt"
     # Protobuf writes fields in order: ONNX starts with its version, and Caffe with a name, an input or a layer.
     if head.startswith(b"\x08"):
         return "onnx"
     if head.startswith((b"\x0a", b"\x12", b"\x1a", b"\x28", b"\x32", b"\xa2\x06")):
         return "caffemodel"
+    if re.search(rb"[a-z_]{4}(: | \{)", head):
+        line = head.count(b"\n", 0, control.start()) + 1
+        raise FileError(
+            f"{path} has the control character 0x{control[0].hex()} in line {line}, and a prototxt has none. Remove it."
+        )
     raise FileError(
         f"{path} is not an ONNX model, a Caffe prototxt or a caffemodel: it starts with {head[:8].hex(' ')}. "
         "Check that it is the right file."
