@@ -1,4 +1,6 @@
+import gc
 import os
+import shutil
 
 import lmdb
 import numpy as np
@@ -34,6 +36,18 @@ def test_floats_are_not_preprocessed(tmp_path):
 def test_caffes_own_database_is_evaluated(data):
     found = dlakit("eval", *MODEL, data / "caffe/solvers/sgd_inv_lenet/mnist64_lmdb", *SCALE, "--json").json
     assert (found["count"], found["top1"] > 0.95) == (64, True)
+
+
+def test_a_database_that_is_made_again_opens_though_the_old_one_awaits_collection(tmp_path):
+    gc.disable()
+    try:
+        old = Database(write_lmdb(tmp_path / "db", PLANES, range(5)))
+        old.cycle = old
+        del old
+        shutil.rmtree(tmp_path / "db")
+        assert Database(write_lmdb(tmp_path / "db", PLANES[:2], range(2))).count == 2
+    finally:
+        gc.enable()
 
 
 def test_damage_is_named(tmp_path):

@@ -1,5 +1,6 @@
 """Caffe's LMDB databases, each record of which is a Datum."""
 
+import gc
 import io
 import itertools
 import weakref
@@ -75,6 +76,9 @@ def _open(folder: Path) -> Any:
     status = file.stat()
     environment = _opened.get((status.st_dev, status.st_ino))
     if environment is None:
+        if _opened:
+            # A net that has been dropped may still hold the database that used to lie at this path.
+            gc.collect()
         try:
             environment = lmdb.open(str(folder), readonly=True, lock=False)
         except lmdb.Error as error:
