@@ -108,7 +108,10 @@ def _dpu():
     np.save("batch_nhwc.npy", np.ones((2, 2, 2, 3), np.float32))
     Path("instructions.bin").write_bytes(encode(dpu_files.dense_layer(), 0))
     Path("weights.bin").write_bytes(dpu_files.DENSE_PARAMETERS)
-    Path("mnist.xmodel").write_bytes(bytes(dpu_files.Xmodel()))
+    grey = dpu_files.Xmodel()
+    for operator in grey.graph.operators[:2]:
+        operator.output.shape[:] = 1, 2, 2, 1
+    Path("mnist.xmodel").write_bytes(bytes(grey))
     custom = dpu_files.Xmodel().add("f", "fix2float", (1, 2), "y").add("z", "PPScatterV2", (1, 2), "f", "f", nx=1, ny=2)
     Path("pointpillars.xmodel").write_bytes(bytes(custom))
 

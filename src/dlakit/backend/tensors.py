@@ -43,6 +43,8 @@ def quantize(values: Array, dtype: np.dtype[Any], scale: float | FloatArray, zer
 
 def dequantize(stored: Array, scale: float | FloatArray, zero_point: int) -> FloatArray:
     values = stored.astype(np.float32, order="C")
-    values -= np.float32(zero_point)
-    values *= np.asarray(scale, np.float32)
+    # An fp16 result may hold signalling NaNs.
+    with np.errstate(invalid="ignore"):
+        values -= np.float32(zero_point)
+        values *= np.asarray(scale, np.float32)
     return values
