@@ -1,6 +1,5 @@
 import gc
 import os
-import shutil
 
 import lmdb
 import numpy as np
@@ -38,14 +37,14 @@ def test_caffes_own_database_is_evaluated(data):
     assert (found["count"], found["top1"] > 0.95) == (64, True)
 
 
-def test_a_database_that_is_made_again_opens_though_the_old_one_awaits_collection(tmp_path):
+def test_a_database_that_is_copied_again_opens_though_the_old_one_awaits_collection(tmp_path):
     gc.disable()
     try:
         old = Database(write_lmdb(tmp_path / "db", PLANES, range(5)))
         old.cycle = old
         del old
-        shutil.rmtree(tmp_path / "db")
-        assert Database(write_lmdb(tmp_path / "db", PLANES[:2], range(2))).count == 2
+        (write_lmdb(tmp_path / "new", PLANES[:2], range(2)) / "data.mdb").replace(tmp_path / "db/data.mdb")
+        assert Database(tmp_path / "db").count == 2
     finally:
         gc.enable()
 

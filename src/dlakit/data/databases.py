@@ -77,7 +77,7 @@ def _open(folder: Path) -> Any:
     environment = _opened.get((status.st_dev, status.st_ino))
     if environment is None:
         if _opened:
-            # A net that has been dropped may still hold the database that used to lie at this path.
+            # A net that has been dropped may still hold this folder's lock file, with an earlier data file.
             gc.collect()
         try:
             environment = lmdb.open(str(folder), readonly=True, lock=False)
