@@ -184,3 +184,9 @@ def test_a_function_that_overflows_far_out_compiles_without_a_warning(tmp_path):
     sketch = Sketch()
     output = sketch.op("Exp", sketch.input(3, 4, 4))
     assert sketch.compiled(tmp_path, output, target="nv_full", precision="fp16")[1][0] < FP16
+
+
+def test_an_lrn_whose_factor_vanishes_gives_zeros(tmp_path):
+    sketch = Sketch()
+    output = sketch.op("LRN", sketch.input(4, 3, 3), size=3, alpha=1e38, beta=20.0)
+    assert sketch.compiled(tmp_path, output)[1] == [0]

@@ -208,8 +208,9 @@ def cdp_setting(step: UnitPass, scales: Scales, store: Store) -> Cdp:
             return np.asarray((op.bias + op.alpha / op.size * source.scale**2 * squares) ** -op.beta)
 
     domain = Range(0, op.size * reach**2)
+    largest = float(np.nan_to_num(factor(np.array([1.0, domain.high]))).max().clip(1e-30, 1e30))
     # The second bound keeps the output converter's offset within its 25 bits.
-    gain = min(INT16_MAX / float(np.nanmax(factor(np.array([1.0, domain.high])))), 2**16 * source.scale / result.scale)
+    gain = min(INT16_MAX / largest, 2**16 * source.scale / result.scale)
     return replace(
         blank,
         lut=luts.integer_lut(lambda squares: gain * factor(squares), domain),
