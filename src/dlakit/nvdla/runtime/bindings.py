@@ -1,6 +1,8 @@
 """Where a loadable's inputs and outputs are, and what their values stand for."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,6 +24,7 @@ from dlakit.nvdla.loadable.stored import StoredTensor
 class Port:
     """A bound buffer. One of NVIDIA's may hold several rows of a batch, one after another."""
 
+    file: str
     stored: StoredTensor
     size: int
     rows: int = 1
@@ -36,18 +39,27 @@ class Port:
 
     def encode(self, config: Config, cubes: list[Array]) -> bytes:
         buffer = np.zeros(self.size, np.uint8)
-        for row, cube in enumerate(cubes):
-            self.stored.write(config, buffer[row * (self.size // self.rows) :], cube)
+        with self._naming_the_file():
+            for row, cube in enumerate(cubes):
+                self.stored.write(config, buffer[row * (self.size // self.rows) :], cube)
         return buffer.tobytes()
 
     def decode(self, config: Config, buffer: bytes) -> list[Array]:
         view = memoryview(buffer)
-        return [self.stored.read(config, view[row * (self.size // self.rows) :]) for row in range(self.rows)]
+        with self._naming_the_file():
+            return [self.stored.read(config, view[row * (self.size // self.rows) :]) for row in range(self.rows)]
 
     def stored_values(self, config: Config, buffer: bytes) -> Array:
         """In the source model's shape."""
         rows = [self.stored.to_source(cube) for cube in self.decode(config, buffer)]
         return rows[0] if len(rows) == 1 else np.concatenate(rows)
+
+    @contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{self.file}: {error}") from None
 
 
 def read_ports(loadable: Loadable, config: Config, table: PathLike | None) -> tuple[list[Port], list[Port]]:
@@ -56,8 +68,8 @@ def read_ports(loadable: Loadable, config: Config, table: PathLike | None) -> tu
     if metadata:
         for stored in metadata.tensors:
             _check(stored, loadable, config)
-        inputs = [Port(stored, loadable.regions[stored.region].size) for stored in metadata.inputs]
-        outputs = [Port(stored, loadable.regions[stored.region].size) for stored in metadata.outputs]
+        inputs = [Port(loadable.name, stored, loadable.regions[stored.region].size) for stored in metadata.inputs]
+        outputs = [Port(loadable.name, stored, loadable.regions[stored.region].size) for stored in metadata.outputs]
         described = [(port.stored.region, isinstance(port.stored.scale, float)) for port in (*inputs, *outputs)]
         if described != [(binding.region, True) for binding in (*loadable.inputs, *loadable.outputs)]:
             raise DamagedError("dlakit's description of its inputs and outputs does not match them")
@@ -129,7 +141,9 @@ def _port(binding: Binding, loadable: Loadable, config: Config) -> Port:
         shape=(1, entry.channels, entry.height, entry.width),
     )
     _check(stored, loadable, config, entry.batch)
-    return Port(stored, loadable.regions[binding.region].size, entry.batch, scale_known=dtype.startswith("float"))
+    return Port(
+        loadable.name, stored, loadable.regions[binding.region].size, entry.batch, scale_known=dtype.startswith("float")
+    )
 
 
 def _check(stored: StoredTensor, loadable: Loadable, config: Config, rows: int = 1) -> None:
