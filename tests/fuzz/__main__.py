@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -134,13 +135,18 @@ def fuzz(options):
 
     def mutate(data, max_size, seed):
         rng = random.Random(seed)
-        return (target.mutate(data, rng) if rng.randrange(5) else atheris.Mutate(data, max_size))[:max_size]
+        # A mutator that parses its input may choke on it, which is no fault of the product's.
+        with suppress(Exception):
+            if rng.randrange(5):
+                return target.mutate(data, rng)[:max_size]
+        return atheris.Mutate(data, max_size)
 
     flags = {
         "max_len": max(2 * max(map(len, seeds)), 16384),
         "rss_limit_mb": options.memory,
         # By the clock, for a hang inside C, where Python cannot run the handler of the CPU limit.
         "timeout": 60 * CPU_SECONDS_FOR_AN_INPUT,
+        "report_slow_units": 60 * CPU_SECONDS_FOR_AN_INPUT,
         "artifact_prefix": f"{folder}/fault-",
     }
     arguments = [sys.argv[0], str(folder / "corpus"), *(f"-{key}={value}" for key, value in flags.items())]

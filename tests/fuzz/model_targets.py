@@ -87,7 +87,7 @@ def onnx_model(data, folder):
 
 def mutate_onnx(data, rng):
     """An attribute gets past ONNX's checker only with a name and a type that its operator has."""
-    with suppress(DecodeError, IndexError, TypeError, onnx.defs.SchemaError):
+    with suppress(DecodeError, IndexError, TypeError, UnicodeError, onnx.defs.SchemaError):
         model = onnx.ModelProto.FromString(data)
         node = rng.choice(model.graph.node)
         if rng.randrange(3) == 0:
@@ -152,7 +152,7 @@ def text_mutator(kind, words):
 
     def mutate(data, rng):
         if rng.randrange(3):
-            with suppress(text_format.ParseError, UnicodeDecodeError, RecursionError):
+            with suppress(text_format.ParseError, UnicodeError, RecursionError):
                 message = text_format.Parse(data.decode(), message_class(kind)())
                 mutate_message(message, rng, words)
                 return text_format.MessageToBytes(message)
