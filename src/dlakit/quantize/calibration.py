@@ -27,7 +27,8 @@ _FEWEST_ROWS = 64
 # Within those bounds, a sample is as large as this many values of all the tensors together allow.
 _SAMPLE_VALUES = 2**31
 # The windows that are sampled from one batch are held together, so in a deep network they bound its rows.
-_BATCH_WINDOW_VALUES = 2**23
+# Their room grows with the depth, or else the number of batches would, and the time with its square.
+_BATCH_WINDOW_VALUES, _LAYER_WINDOW_VALUES = 2**23, 2**15
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ def measure(
 
     areas = {name: math.prod(graph.shapes[name][2:]) for name in windows}
     row_values = sum(graph.shapes[name][0] * each.values_per_row(areas[name]) for name, each in windows.items())
-    rows = min(data.batch_rows, observer.executor.rows_at_once, max(1, _BATCH_WINDOW_VALUES // max(row_values, 1)))
+    room = max(_BATCH_WINDOW_VALUES, _LAYER_WINDOW_VALUES * len(windows))
+    rows = min(data.batch_rows, observer.executor.rows_at_once, max(1, room // max(row_values, 1)))
 
     def items() -> Iterator[tuple[Parcel, dict[str, Array]]]:
         for start, parcel in zip(range(0, len(data), rows), parcels(data, rows, remote=pool.remote), strict=True):

@@ -65,7 +65,9 @@ class WindowStatistics:
 
     def _in_runs(self, values: Array) -> Array:
         """From [groups, depth, n] to [groups, runs, run, n]."""
-        padded = np.pad(values, ((0, 0), (0, self._runs * self._run - self._depth), (0, 0)))
+        # np.pad would take a tenth of the time of compiling a deep, narrow network.
+        padded = np.zeros((len(values), self._runs * self._run, values.shape[-1]), values.dtype)
+        padded[:, : self._depth] = values
         return padded.reshape(self._op.groups, self._runs, self._run, -1)
 
     def rescale(self, gains: Array) -> None:
