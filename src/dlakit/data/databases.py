@@ -3,6 +3,7 @@
 import gc
 import io
 import itertools
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -76,11 +77,8 @@ def _open(folder: Path) -> Any:
     status = file.stat()
     environment = _opened.get((status.st_dev, status.st_ino))
     if environment is None:
-        if _opened:
-            # A net that has been dropped may still hold this folder's lock file, with an earlier data file.
-            gc.collect()
         try:
-            environment = lmdb.open(str(folder), readonly=True, lock=False)
+            environment = _open_when_free(folder)
         except lmdb.Error as error:
             reason = str(error).removeprefix(f"{folder}: ").rstrip(".")
             raise FileError(
@@ -93,6 +91,19 @@ def _open(folder: Path) -> Any:
             raise FileError(f"{file} is truncated: it has {status.st_size:,} of {needed:,} bytes. Copy it again.")
         _opened[status.st_dev, status.st_ino] = environment
     return environment
+
+
+def _open_when_free(folder: Path) -> Any:
+    """A net that was dropped holds its database until it is collected, and its prefetching thread has ended."""
+    for pause in (0.01, 0.1, 0.5):
+        try:
+            return lmdb.open(str(folder), readonly=True, lock=False)
+        except lmdb.Error as error:
+            if "already open" not in str(error):
+                raise
+        gc.collect()
+        time.sleep(pause)
+    return lmdb.open(str(folder), readonly=True, lock=False)
 
 
 def bgr_planes(picture: Array, channels: int | None) -> Array:
