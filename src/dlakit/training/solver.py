@@ -125,7 +125,15 @@ class Solver:
 
     @property
     def rate(self) -> float:
-        return float(self.settings.base_lr * POLICIES[self.settings.lr_policy](self.settings, self.iteration))
+        settings = self.settings
+        try:
+            return float(settings.base_lr * POLICIES[settings.lr_policy](settings, self.iteration))
+        except ArithmeticError:
+            raise DivergedError(
+                f"training stopped at iteration {self.iteration}, where the {settings.lr_policy} policy's learning "
+                f"rate overflows. Its gamma is {settings.gamma:g} and its power {settings.power:g}. Choose a rate that "
+                "falls."
+            ) from None
 
     def apply_update(self) -> None:
         """Turns the gradients into steps, takes them, and counts the iteration."""

@@ -111,6 +111,12 @@ def test_nan_names_the_iteration_and_the_first_layer_even_in_place(device):
     assert not list(Path().glob("*_iter_*"))
 
 
+@pytest.mark.parametrize("policy", ['"inv" gamma: 9 power: -999', '"poly" max_iter: 1 power: -1'])
+def test_a_learning_rate_that_overflows_is_named(policy):
+    with pytest.raises(Error, match=r"at iteration 1, where the \w+ policy's learning rate overflows"):
+        caffe.get_solver(write_problem(f"lr_policy: {policy}")).step(2)
+
+
 def test_weights_that_the_last_update_ruined_do_not_replace_a_snapshot(device):
     solver = caffe.get_solver(write_problem())
     solver.step(1)
