@@ -208,3 +208,8 @@ def test_a_custom_operator(custom_ops, expected):
 def test_faults_in_a_custom_operator(custom_ops, message):
     with pytest.raises(dlakit.Error, match=message):
         custom(**custom_ops).run(STORED / 4)
+
+
+def test_an_attribute_that_is_text_in_place_of_numbers_is_refused():
+    with pytest.raises(dlakit.Error, match=r"net: the CPU operator op .* would not be numbers"):
+        check("priorbox", [numbers(1, 1, 1, 1), X], np.zeros((2, 4)), min_sizes=[2.0], variance=b"0.1")

@@ -2,7 +2,8 @@
 
 import difflib
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 
 class Error(Exception):
@@ -35,6 +36,15 @@ class DataError(Error):
 
 class HardwareError(Error):
     """A program would hang or corrupt the accelerator."""
+
+
+@contextmanager
+def naming(file: object) -> Iterator[None]:
+    """Puts the file's name before a refusal from code that knows only a tensor's."""
+    try:
+        yield
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{file}: {error}") from None
 
 
 def check_choice(what: str, value: object, choices: Collection[str]) -> None:

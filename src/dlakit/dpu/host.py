@@ -48,6 +48,8 @@ class Host:
         else:
             try:
                 result = FUNCTIONS[operator.kind](operator, *inputs).reshape(operator.output.shape)
+                if result.dtype.kind not in "biuf":
+                    raise TypeError("its result would not be numbers")
             # Attributes may be absent, or of any type and value.
             except (Error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError) as error:
                 raise ModelError(

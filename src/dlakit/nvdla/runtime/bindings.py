@@ -1,15 +1,13 @@
 """Where a loadable's inputs and outputs are, and what their values stand for."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dlakit.backend.tensors import Tensor
 from dlakit.base.arrays import Array, shape_text
-from dlakit.base.errors import CalibrationError, UnsupportedError
+from dlakit.base.errors import CalibrationError, UnsupportedError, naming
 from dlakit.base.files import PathLike
 from dlakit.base.limits import DEVICE_MEMORY
 from dlakit.base.notices import notice
@@ -39,27 +37,20 @@ class Port:
 
     def encode(self, config: Config, cubes: list[Array]) -> bytes:
         buffer = np.zeros(self.size, np.uint8)
-        with self._naming_the_file():
+        with naming(self.file):
             for row, cube in enumerate(cubes):
                 self.stored.write(config, buffer[row * (self.size // self.rows) :], cube)
         return buffer.tobytes()
 
     def decode(self, config: Config, buffer: bytes) -> list[Array]:
         view = memoryview(buffer)
-        with self._naming_the_file():
+        with naming(self.file):
             return [self.stored.read(config, view[row * (self.size // self.rows) :]) for row in range(self.rows)]
 
     def stored_values(self, config: Config, buffer: bytes) -> Array:
         """In the source model's shape."""
         rows = [self.stored.to_source(cube) for cube in self.decode(config, buffer)]
         return rows[0] if len(rows) == 1 else np.concatenate(rows)
-
-    @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
-        try:
-            yield
-        except UnsupportedError as error:
-            raise UnsupportedError(f"{self.file}: {error}") from None
 
 
 def read_ports(loadable: Loadable, config: Config, table: PathLike | None) -> tuple[list[Port], list[Port]]:
