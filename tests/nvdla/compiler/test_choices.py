@@ -125,6 +125,17 @@ def test_only_the_tiles_of_one_layer_overlap(tmp_path):
     assert error < 0.03
 
 
+@pytest.mark.parametrize("target", ["nv_small", "nv_full"])
+def test_a_tile_with_another_split_of_the_buffer_waits_for_the_one_before(tmp_path, target):
+    """NVIDIA's C model of nv_full hangs otherwise."""
+    channels = 2 * CONFIGS[target].atom_channels(1) + 1
+    layer = Layer(tmp_path, (channels, 8, 40), channels, (8, 8), group=channels, strides=[1, 8])
+    layer.compile(target)
+    first, second, last = ((each.data_banks, each.weight_banks) for each in layer.convolutions)
+    assert first == second != last
+    assert [node.sdp.event for node in layer.task.graph if node.sdp.index >= 0] == [Event.ENABLED, Event.COMPLETED]
+
+
 @pytest.mark.parametrize(
     ("target", "shape", "kernels", "size", "stride"),
     [

@@ -70,7 +70,8 @@ def tile_pass(step: SdpPass | UnitPass, shapes: Mapping[str, Shape], target: Tar
             assert choice, f"lowering left {step.conv.layer} too large for the buffer"
             cut, _ = choice
             for part in product(_cuts(height, cut.size[0]), _cuts(width, cut.size[1])):
-                overlaps = problem.overlaps and bool(tiles)
+                # The hardware fetches nothing ahead across a change of banks, and nv_full's C model hangs on one.
+                overlaps = problem.overlaps and bool(tiles) and _split(tiles[-1].banks) == _split(cut.banks)
                 tiles.append(Tile(block.kernels, *part, block.inputs, cut.banks, cut.merged_rows, overlaps))
         return tiles
     window = window_of(step.node) if isinstance(step, UnitPass) else Window()
@@ -120,6 +121,10 @@ def _problems(step: SdpPass, shapes: Mapping[str, Shape], target: Target, image:
         for size, count in Counter(sizes).items()
     }
     return [(block, problems[size]) for block, size in zip(blocks, sizes, strict=True)]
+
+
+def _split(banks: Banks | None) -> tuple[int, int] | None:
+    return (banks.data, banks.weights) if banks else None
 
 
 def _cuts(size: int, most: int) -> list[range]:
