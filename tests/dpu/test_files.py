@@ -56,7 +56,15 @@ def lacking(section):
     return elf_file({name: data for name, data in kernel_sections().items() if section not in name})
 
 
+def for_debugging_with_no_nodes():
+    sections = kernel_sections(dense_layer(), dense_layer())
+    metadata = np.frombuffer(sections[".deephi.metadata.net"], "<u4").copy()
+    metadata[3] = 0
+    return elf_file(sections | {".deephi.metadata.net": metadata.tobytes()})
+
+
 REFUSALS = {
+    "net has no instructions": for_debugging_with_no_nodes(),
     "the ELF file is truncated or damaged: its 700 bytes": ELF[:700],
     "the xmodel is truncated or damaged: its 300 bytes": XMODEL[:300],
     "it is an ELF file, but no DPU program": elf_file({".text": bytes(8)}),

@@ -81,6 +81,8 @@ class Subgraph:
     """The layer that starts at each piece and byte of the code, where the file says."""
 
     def __post_init__(self) -> None:
+        if not self.code:
+            raise FileError(f"{self.name} has no instructions. Compile the model again.")
         for placed in self.inputs + self.outputs:
             value, size = placed.value, 0 if placed.region in self.constants else self.sizes.get(placed.region, 0)
             sound = len(placed.strides) == len(value.shape) and placed.offset >= 0
