@@ -10,7 +10,7 @@ demo: .venv/installed
 
 # Tests run side by side, so each keeps its linear algebra to one thread.
 test: .venv/installed-dev
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

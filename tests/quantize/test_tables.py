@@ -48,8 +48,9 @@ def test_cache_names_the_last_version_of_a_blob(table, line_end):
     assert match_table(table(line_end.join(lines)), in_place_graph()) == {"conv.0": UNIT, "conv.1": HALF, "conv": HALF}
 
 
-def test_cache_numbers_of_another_network_are_not_used(table):
-    assert match_table(table("(Unnamed Layer* 0) [Scale]_output: 3f800000"), in_place_graph()) == {}
+@pytest.mark.parametrize("layer", ["0) [Scale]", "33) [ ]"])
+def test_cache_numbers_of_another_network_are_not_used(table, layer):
+    assert match_table(table(f"(Unnamed Layer* {layer}_output: 3f800000"), in_place_graph()) == {}
 
 
 def test_cache_names_may_hold_colons(table):

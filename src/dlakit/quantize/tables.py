@@ -128,8 +128,8 @@ def _unnamed_ranges(entries: Mapping[str, Range], graph: Graph) -> dict[str, Ran
     for key, entry in entries.items():
         if match := _UNNAMED.fullmatch(key):
             index = int(match["index"])
-            kind = last_nodes[index].layer.kind.lower() if index < len(last_nodes) else ""
-            if _TENSORRT_KINDS.get(kind, kind) != match["kind"].replace(" ", "").lower():
+            kind = last_nodes[index].layer.kind.lower() if index < len(last_nodes) else None
+            if kind is None or _TENSORRT_KINDS.get(kind, kind) != match["kind"].replace(" ", "").lower():
                 return {}
             found[last_nodes[index].output] = entry
     return found
