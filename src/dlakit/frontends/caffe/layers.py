@@ -169,6 +169,8 @@ def _concat(site: Site) -> str:
 
 def _slice(site: Site) -> list[str]:
     settings, count = site.layer.slice_param, len(site.layer.top)
+    if not count:
+        raise ShapeError("it names no top, and needs one for each slice")
     axis = site.axis(settings.slice_dim if settings.HasField("slice_dim") else settings.axis)
     sizes = [stop - start for start, stop in itertools.pairwise((0, *settings.slice_point, site.shape[axis]))]
     return site.out.split(site.x, axis, sizes if settings.slice_point else [site.shape[axis] // count] * count)
