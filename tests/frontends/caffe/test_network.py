@@ -124,6 +124,18 @@ def test_a_training_net_needs_its_shape_and_loses_its_losses(data, tmp_path, cap
     assert [tensor.name for tensor in siamese.outputs] == ["feat", "feat_p"]
 
 
+def test_what_is_computed_from_a_loss_is_left_out_with_it(tmp_path, caplog):
+    (tmp_path / "net").write_text(
+        """input: "x" input_shape { dim: 1 dim: 4 }
+        layer { name: "y" type: "ReLU" bottom: "x" top: "y" }
+        layer { name: "loss" type: "EuclideanLoss" bottom: "y" bottom: "x" top: "loss" }
+        layer { name: "half" type: "Power" bottom: "loss" top: "half" power_param { scale: 0.5 } }
+        layer { name: "sum" type: "Eltwise" bottom: "loss" bottom: "half" top: "sum" }"""
+    )
+    assert [tensor.name for tensor in load_model(tmp_path / "net").outputs] == ["y"]
+    assert "leaves out loss, half, sum, and gives y" in caplog.text
+
+
 def test_the_layers_of_a_fork_are_listed_with_their_lines(data):
     with pytest.raises(UnsupportedError) as caught:
         load_model(data / "caffe/prototxt/mobilenet_ssd_deploy.prototxt")

@@ -75,7 +75,7 @@ def _notice_early_end(definition: Definition, path: PathLike, trained: Sequence[
 
 def build_graph(definition: Definition, input_shapes: InputShapes | None = None) -> tuple[Graph, Blobs]:
     """The net's TEST phase, with the batch that the file declares."""
-    steps = _versioned(_supported_layers(definition))
+    steps, beyond_scores = _split_at_scores(_versioned(_supported_layers(definition)))
     outputs = _outputs(steps)
     needed = set(outputs)
     for step in reversed(steps):
@@ -88,7 +88,7 @@ def build_graph(definition: Definition, input_shapes: InputShapes | None = None)
         if step.layer.type in LAYERS and not needed.isdisjoint(step.tops):
             with out.layer(Layer(step.layer.name or step.tops[0], step.layer.type)):
                 _convert(step, out, blobs)
-    if left_out := [step.layer.name for step in steps if step.layer.type in _SCORES]:
+    if left_out := [step.layer.name for step in steps if step.layer.type in _SCORES] + beyond_scores:
         notice(f"This net is for training: dlakit leaves out {', '.join(left_out)}, and gives {', '.join(outputs)}.")
     for step in steps:
         if step.layer.type in _SOURCES and step.layer.HasField("transform_param"):
@@ -137,6 +137,19 @@ def _versioned(layers: Sequence[Message]) -> list[_Step]:
             current[top] = top if keeper[top] is layer else name if repeats[name] == 1 else f"{name}@{repeats[name]}"
         steps.append(_Step(layer, bottoms, tuple(current[top] for top in layer.top)))
     return steps
+
+
+def _split_at_scores(steps: Sequence[_Step]) -> tuple[list[_Step], list[str]]:
+    """The steps that need no score, and the names of the layers that do, such as a sum of losses."""
+    kept, beyond, absent = [], [], set[str]()
+    for step in steps:
+        if needs_score := not absent.isdisjoint(step.bottoms):
+            beyond.append(step.layer.name)
+        else:
+            kept.append(step)
+        if needs_score or step.layer.type in _SCORES or step.layer.type in _SINKS:
+            absent.update(step.tops)
+    return kept, beyond
 
 
 def _outputs(steps: Sequence[_Step]) -> list[str]:
