@@ -143,6 +143,7 @@ def test_weights_go_by_name(caplog):
             layer("Python", "x", "y", 'python_param { module: "absent" layer: "A" }'),
             "put the module's folder on PYTHONPATH",
         ),
+        (layer("Reduction", "x", "sum") + layer("ArgMax", "sum", "y"), "it works on axis 0"),
         (layer("Slice", "x", ""), "it names no top"),
     ],
 )

@@ -237,7 +237,7 @@ def _argmax(site: Site) -> str:
     settings, out = site.layer.argmax_param, site.out
     if settings.HasField("axis"):
         return out.add(ops.TopK(site.axis(settings.axis), settings.top_k, settings.out_max_val, True), site.x)
-    flat = out.reshape(site.x, (site.shape[0], 1, -1))
+    flat = out.reshape(site.x, (site.shape[site.axis(0)], 1, -1))
     parts = [out.add(ops.TopK(2, settings.top_k, values, True), flat) for values in (False, True)]
     result = out.add(ops.Concat(1), *parts) if settings.out_max_val else parts[0]
     return out.reshape(result, out.shapes[result] + (1,) * (len(site.shape) - 3))
