@@ -76,6 +76,11 @@ def test_a_prototxt_that_asks_for_too_much(tmp_path, read, shape, kind, settings
         ("c = MatMul(a, b); y = Add(x, c)", {"a": (30000, 1), "b": (1, 30000)}, "the constants"),
         ("c = OneHot(i, d, v); y = Add(x, c)", {"i": [0], "d": 2**30, "v": (2,)}, "the constants"),
         ("c = Conv<pads=[9999,9999,9999,9999]>(v, v); y = Add(x, c)", {"v": (1, 1, 1, 1)}, "the constants"),
+        (
+            "y = ConvTranspose<output_padding=[0, 1099511627776], pads=[0, 0, 0, 1099511627776]>(x, w)",
+            {"w": (2, 1, 1, 1)},
+            "its padded image",
+        ),
         ("y = Expand(x, s)", {"s": [2**25, 1, 1, 1, 1]}, "positions"),
         ("y = Tile(x, s)", {"s": [1, 1, 1, 2**40]}, "positions"),
         ('y = Pad<mode="wrap">(x, s)', {"s": [0, 0, 0, 2**40, 0, 0, 0, 0]}, "positions"),

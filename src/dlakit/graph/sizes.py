@@ -43,7 +43,10 @@ def scratch_shapes(node: Node, inputs: Sequence[Shape]) -> Iterator[Shape]:
                 ),
             )
         case ops.ConvTranspose():
-            spread = (size * op.window.stride[axis] + op.window.extent(axis) for axis, size in enumerate(inputs[0][2:]))
+            spread = (
+                size * op.window.stride[axis] + op.window.extent(axis) + max(op.output_padding[axis], 0)
+                for axis, size in enumerate(inputs[0][2:])
+            )
             yield inputs[0][0], op.channels, *spread
         case ops.Lrn():
             padded = (1,) if op.across_channels else (2, 3)
