@@ -251,3 +251,9 @@ def test_placement_ends_for_a_volume_and_its_deconvolution(tmp_path):
     layers = layer("Convolution", "x", "c", settings), layer("Deconvolution", "c", "y", settings)
     report = dlakit.check(dlakit.load_model(prototxt(tmp_path, *layers, shape=(1, 2, 2, 6, 5))), target="nv_small")
     assert report.layers[-1].placement == "fallback"
+
+
+def test_a_negative_output_padding_is_refused(tmp_path):
+    """The windows would reach beyond the image."""
+    path = write_model(tmp_path, IMAGE, "y = ConvTranspose<output_padding=[-2, 0]>(x, w)", w=(2, 1, 2, 2))
+    assert "must not be negative" in refusal(path)

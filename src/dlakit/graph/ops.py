@@ -103,6 +103,8 @@ class ConvTranspose(Op):
     def output_shape(self, *inputs: Shape) -> Shape:
         rows, channels, *sizes = _image(inputs)
         _check_groups(channels, self.channels, self.groups)
+        if min(self.output_padding) < 0:
+            raise ShapeError(f"its output padding {self.output_padding} must not be negative")
         window = self.window
         full = [(size - 1) * window.stride[axis] + window.extent(axis) for axis, size in enumerate(sizes)]
         cut = [window.pad_before[axis] + window.pad_after[axis] - self.output_padding[axis] for axis in (0, 1)]

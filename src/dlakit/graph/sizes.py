@@ -44,7 +44,7 @@ def scratch_shapes(node: Node, inputs: Sequence[Shape]) -> Iterator[Shape]:
             )
         case ops.ConvTranspose():
             spread = (
-                size * op.window.stride[axis] + op.window.extent(axis) + max(op.output_padding[axis], 0)
+                size * op.window.stride[axis] + op.window.extent(axis) + op.output_padding[axis]
                 for axis, size in enumerate(inputs[0][2:])
             )
             yield inputs[0][0], op.channels, *spread

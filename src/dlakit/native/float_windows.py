@@ -17,11 +17,15 @@ Window = Sequence[tuple[int, int]]
 
 def add_patches(terms: Array, image: FloatArray, window: Window) -> None:
     """Adds terms of channels x taps x height x width x rows to a dense image, which must hold every window."""
+    # The C loop checks no bounds.
     assert image.flags.c_contiguous
+    for size, count, kernel, stride, dilation, pad in zip(image.shape[1:3], terms.shape[2:4], *window, strict=True):
+        assert 0 <= -pad < size - (count - 1) * stride - (kernel - 1) * dilation
     _call("dlakit_add_patches", image.shape, terms.shape[2:4], window, terms, image)
 
 
 def max_pool_gradient(x: Array, maxima: Array, gradient: Array, *, window: Window) -> FloatArray:
+    assert gradient.shape == maxima.shape == (len(x), *maxima.shape[1:3], x.shape[3])
     image = np.empty(x.shape, np.float32)
     _call("dlakit_max_pool_gradient", x.shape, maxima.shape[1:3], window, x, maxima, gradient, image)
     return image
