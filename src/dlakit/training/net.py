@@ -74,6 +74,7 @@ class Net:
         """The last of each blob."""
         self._shared: dict[str, Learnable] = {}
         self._weight_count = 0
+        self._reshaping_in_place: list[NetLayer] = []
         for layer, _ in layers_of(definition, state, LAYER_TYPES, _WAY_OUT):
             settings = message_class("LayerParameter")(phase=state.phase)
             settings.MergeFrom(layer)
@@ -109,10 +110,13 @@ class Net:
             tops.append(Version(name, self.versions[name].blob if name in self.versions else Blob(), weight))
             if name:
                 self.versions[name] = tops[-1]
+        shapes = [bottom.blob.shape for bottom in bottoms]
         try:
-            layer.setup([bottom.blob.shape for bottom in bottoms], [top.blob for top in tops])
+            layer.setup(shapes, [top.blob for top in tops])
         except TooLarge as error:
             raise ModelError(f"{layer}: {error}") from None
+        if shapes != [bottom.blob.shape for bottom in bottoms]:
+            self._reshaping_in_place.append(layer)
         self._weight_count += sum(blob.count for blob in layer.blobs)
         WEIGHT_COUNT.check(self._weight_count, f"up to {layer}, it", ModelError)
         self.steps.append(Step(layer, bottoms, tops, learn=self._register_blobs(layer)))
@@ -182,6 +186,11 @@ class Net:
 
         A pass that is made in several calls gives each the same `written`.
         """
+        if self._reshaping_in_place:
+            raise ModelError(
+                f"{self._reshaping_in_place[0]} changes its blob's shape in place, so the net cannot run backward. "
+                "Give its top a name of its own."
+            )
         device, written = self.context.device, set() if written is None else written
         for step in reversed(self.steps if steps is None else steps):
             if not step.needs_backward:

@@ -152,6 +152,13 @@ def test_refusals(text, message):
         make_net(text, inputs={"x": X})
 
 
+def test_a_shape_that_changes_in_place_allows_no_backward_pass():
+    net = make_net(layer("ReLU", "x", "y") + layer("Reduction", "y", "y", name="sum"), inputs={"x": X})
+    net.forward()
+    with pytest.raises(Error, match=r"sum \(Reduction\) changes its blob's shape in place"):
+        net.backward()
+
+
 @pytest.mark.parametrize("engine", ["DEFAULT", "CAFFE", "CUDNN", "LIBDNN", "INTEL_SPATIAL", "FFT"])
 def test_every_engine_is_accepted(engine):
     settings = f"convolution_param {{ num_output: 1 kernel_size: 1 engine: {engine} weight_filler {{ value: 2 }} }}"
