@@ -44,6 +44,8 @@ def naming(file: object) -> Iterator[None]:
     try:
         yield
     except UnsupportedError as error:
+        if str(file) in str(error):
+            raise
         raise UnsupportedError(f"{file}: {error}") from None
 
 

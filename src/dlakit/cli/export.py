@@ -14,7 +14,7 @@ from dlakit.backend.export.memory_map import Addresses
 from dlakit.backend.export.uarts import UARTS
 from dlakit.backend.program import Program
 from dlakit.base.arrays import Array
-from dlakit.base.errors import OptionError, UnsupportedError, check_choice
+from dlakit.base.errors import OptionError, UnsupportedError, check_choice, naming
 from dlakit.base.notices import notice
 from dlakit.cli import options
 from dlakit.cli.options import PreprocessingFlags, text_option, with_preprocessing_flags
@@ -76,7 +76,8 @@ def command(
     program, feed = open_program(path, target, calibration_table, flags)
     buffers = _buffers(program, feed, inputs or []) if inputs or not program.inputs else None
     if kind == "baremetal":
-        firmware = _firmware(program, path, addresses, register_map)
+        with naming(path):
+            firmware = _firmware(program, path, addresses, register_map)
         preprocessing = describe(feed.preprocessing) if feed.preprocessing and not feed.converter else None
         export = make_bundle(
             program, firmware, name=path.name, preprocessing=preprocessing, uart=serial_port, buffers=buffers

@@ -8,7 +8,6 @@ from importlib.resources import files
 from dlakit.backend.export import c_text as c
 from dlakit.backend.export.firmware import Firmware, Step, View, dense, refuse_host_layers
 from dlakit.backend.export.memory_map import Addresses, MemoryMap, Packer
-from dlakit.base.errors import naming
 from dlakit.dpu import registers as reg
 from dlakit.dpu.architecture import STATED_BY_AN_ELF
 from dlakit.dpu.fixed_point import HALF_UP
@@ -37,8 +36,7 @@ def make_firmware(program: DpuProgram, addresses: Addresses, register_map: str, 
     memory = MemoryMap(addresses, defaults, "the DPU", reg.ADDRESS_BITS)
     window = memory.place_registers(layout.size)
     # The first pass finds the areas' sizes, and the second has their addresses.
-    with naming(file):
-        sized = _Schedule(program, {"weights": 0, "workspace": 0, "instructions": 0})
+    sized = _Schedule(program, {"weights": 0, "workspace": 0, "instructions": 0})
     bases = {
         name: memory.place(name, packer.size if name == "workspace" else packer.contents()).address
         for name, packer in sized.packers.items()

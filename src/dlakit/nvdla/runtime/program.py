@@ -11,7 +11,7 @@ import numpy as np
 
 from dlakit.backend.program import Batch, Buffer, Execution, Probed, Program
 from dlakit.base.arrays import Array, FloatArray
-from dlakit.base.errors import DataError
+from dlakit.base.errors import DataError, naming
 from dlakit.base.files import PathLike, read_bytes
 from dlakit.data.preprocessing import Preprocessing, nvidia_int8, with_default_order
 from dlakit.nvdla.hardware.configs import Config, resolve_target, target_name
@@ -135,7 +135,8 @@ class NvdlaProgram(Program):
         with self._binding:
             machine = self._idle.pop() if self._idle else Machine(self._plan)
         try:
-            yield machine
+            with naming(self._loadable.name):
+                yield machine
         finally:
             self._idle.append(machine)
 
