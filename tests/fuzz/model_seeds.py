@@ -111,5 +111,7 @@ def onnx_models(folder):
 
 def is_a_long_job(text):
     """A Caffe net makes its weights as it is read, so one with a large number may rightly take gigabytes."""
-    sizes = [int(number) for number in re.findall(rb"(?<![\w.])\d{2,9}(?![\w.])", text)]
+    numbers = map(int, re.findall(rb"(?<![\w.])\d{2,10}(?![\w.])", text))
+    # A larger one is past the limit, and must be refused at once.
+    sizes = [number for number in numbers if number < 2**31]
     return np.prod(sizes, dtype=float) > 5000 or re.search(rb"/|\\|Python|0x", text)
