@@ -271,7 +271,10 @@ class Solver:
             # The path counts from wherever training ran, and a snapshot is often moved together with its weights.
             named = Path(state.learned_net)
             beside = Path(path).parent / named.name
-            load_weights(self.net, [beside if os.path.exists(beside) else named], whole=True)  # noqa: PTH110
+            try:
+                load_weights(self.net, [beside if os.path.exists(beside) else named], whole=True)  # noqa: PTH110
+            except Error as error:
+                raise type(error)(f"{path} needs its weights: {error}") from None
         for blob, array in zip(blobs, arrays, strict=True):
             blob.values.assign(array.reshape(blob.shape))
         self.iteration, self._last_snapshot = state.iter, None

@@ -117,6 +117,14 @@ def test_a_learning_rate_that_overflows_is_named(policy):
         caffe.get_solver(write_problem(f"lr_policy: {policy}")).step(2)
 
 
+def test_a_snapshot_without_its_weights_is_named():
+    solver = caffe.get_solver(write_problem())
+    solver.snapshot()
+    Path("solver_iter_0.caffemodel").unlink()
+    with pytest.raises(Error, match=r"solver_iter_0\.solverstate needs its weights: .*solver_iter_0\.caffemodel"):
+        solver.restore("solver_iter_0.solverstate")
+
+
 def test_weights_that_the_last_update_ruined_do_not_replace_a_snapshot(device):
     solver = caffe.get_solver(write_problem())
     solver.step(1)
