@@ -47,6 +47,11 @@ def test_a_spec_of_the_first_release_has_its_map_and_its_wide_entries(tmp_path):
     assert (config.v1, config.entry_bytes, config.bank_entries) == (True, 128, 64)
 
 
+def test_the_first_release_has_no_smaller_atom(tmp_path):
+    with pytest.raises(FileError, match=r"mine.spec sets MAC_ATOMIC_K_SIZE to 16; .* must be 32\. .* first release"):
+        read(tmp_path, V1_SPEC.replace("SIZE_32", "SIZE_16"))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

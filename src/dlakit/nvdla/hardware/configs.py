@@ -13,6 +13,7 @@ from dlakit.base.limits import SPEC_SIZE
 
 _THROUGHPUTS = (1, 2, 4, 8, 16, 32, 64)
 _MOST_BATCH = 32
+_FIRST_RELEASE = " It describes NVDLA's first release. For the later one, set FEATURE_DATA_TYPE and MEM_ADDRESS_WIDTH."
 
 
 @dataclass(frozen=True)
@@ -233,9 +234,11 @@ def _read_spec(path: Path) -> Config:
 def _checked(config: Config, source: str) -> Config:
     """Refuse sizes that the design cannot be built with."""
     wide = 1 + config.v1
+    # The first release's registers hold strides in units of 32 bytes, so it has no smaller atom.
+    kernels = (32,) if config.v1 else [k for k in (8, 16, 32) if k <= config.atomic_c <= 4 * k]
     for setting, value, valid in (
         ("MAC_ATOMIC_C_SIZE", config.atomic_c, (64,) if config.v1 else (8, 16, 32, 64)),
-        ("MAC_ATOMIC_K_SIZE", config.atomic_k, [k for k in (8, 16, 32) if k <= config.atomic_c <= 4 * k]),
+        ("MAC_ATOMIC_K_SIZE", config.atomic_k, kernels),
         ("MEMORY_ATOMIC_SIZE", config.atom_bytes, (config.atomic_k,)),
         ("CBUF_BANK_WIDTH", config.entry_bytes // wide, (config.atomic_c,)),
         ("CBUF_BANK_NUMBER", config.banks, (2, 4, 8, 16) if config.v1 else (2, 4, 8, 16, 32)),
@@ -250,7 +253,7 @@ def _checked(config: Config, source: str) -> Config:
         if value not in valid:
             raise FileError(
                 f"{source} sets {setting} to {value}; with its other settings it must be "
-                f"{' or '.join(map(str, valid))}."
+                f"{' or '.join(map(str, valid))}.{_FIRST_RELEASE if config.v1 else ''}"
             )
     if not 1 <= config.max_batch <= _MOST_BATCH:
         raise FileError(f"{source} sets MAX_BATCH_SIZE to {config.max_batch}; it must be 1 to {_MOST_BATCH}.")
