@@ -64,7 +64,8 @@ class Cubes:
     def table(self, x: str, function: ops.Op) -> str:
         """Applies a Curve, or one Pointwise operator, through a look-up table."""
         config = self.target.config
-        limits.NO_TABLE.require(config.has_cdp or config.has_lut, f"it needs a table, which {config.name} lacks")
+        has_table = config.has_lut or (config.has_cdp and self.target.quantized)
+        limits.NO_TABLE.require(has_table, f"it needs a table, which {config.name} lacks for {self.target.precision}")
         if isinstance(function, ops.Pointwise):
             function = curve_of("x", [Node(self.layer, function, ("x",), "y")])
         return self.emit(function, x)

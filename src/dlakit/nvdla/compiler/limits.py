@@ -29,6 +29,6 @@ GATHER_SPAN = Limit(
 )
 EMPTY_WINDOW = Limit("Pooling", "every window must cover a pixel of the input")
 NO_PDP = Limit("Max pooling", "the configuration must have a PDP")
-NO_TABLE = Limit("Functions, LRN", "the configuration must have a CDP, or the SDP's look-up table")
+NO_TABLE = Limit("Functions, LRN", "the configuration must have the SDP's look-up table or, in int8, a CDP")
 
 LIMITS = tuple(value for value in list(globals().values()) if isinstance(value, Limit))
