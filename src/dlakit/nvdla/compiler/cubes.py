@@ -64,7 +64,7 @@ class Cubes:
     def table(self, x: str, function: ops.Op) -> str:
         """Applies a Curve, or one Pointwise operator, through a look-up table."""
         config = self.target.config
-        has_table = config.has_lut or (config.has_cdp and self.target.quantized)
+        has_table = config.has_lut or self.target.has_cdp_table
         limits.NO_TABLE.require(has_table, f"it needs a table, which {config.name} lacks for {self.target.precision}")
         if isinstance(function, ops.Pointwise):
             function = curve_of("x", [Node(self.layer, function, ("x",), "y")])

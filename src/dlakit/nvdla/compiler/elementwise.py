@@ -55,7 +55,7 @@ def _changed(cubes: Cubes, constant: str, function: Callable[[Array], Array], sh
 
 def clip(cubes: Cubes, x: str, low: float, high: float) -> str:
     """As a ReLU and one-sided Clips, each of which takes one step of the SDP."""
-    if cubes.target.quantized and cubes.target.config.has_cdp and low != 0 and math.isfinite(high - low):
+    if cubes.target.has_cdp_table and low != 0 and math.isfinite(high - low):
         # Two bounds would take two passes, and so two roundings.
         return cubes.table(x, ops.Clip(low, high))
     if math.isfinite(low):

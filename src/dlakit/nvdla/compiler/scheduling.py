@@ -74,7 +74,7 @@ class _Scheduler:
             self.pins[name] = reader.op
 
     def _start(self, node: Node) -> None:
-        source, config = node.inputs[0] if node.inputs else "", self.target.config
+        source = node.inputs[0] if node.inputs else ""
         match op := node.op:
             case ops.Constant():
                 self._define(node.output, node.layer)
@@ -94,7 +94,7 @@ class _Scheduler:
             case ops.Softmax():
                 self.pins[node.output] = _PROBABILITIES
                 self.softmaxes.append(UnitPass(node, self._dense(source, node.layer), node.output))
-            case ops.Lrn() | Curve() if isinstance(op, ops.Lrn) or (self.target.quantized and config.has_cdp):
+            case ops.Lrn() | Curve() if isinstance(op, ops.Lrn) or self.target.has_cdp_table:
                 self._run_cdp(node)
             case Subgraph() if not isinstance(op, Curve):
                 host = next(host for host in self.lowered.hosts if node.output in writes(host))

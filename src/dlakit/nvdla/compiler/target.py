@@ -54,6 +54,11 @@ class Target:
         return self.precision == "int8"
 
     @property
+    def has_cdp_table(self) -> bool:
+        """Whether the CDP can apply a function of one element. The compiler uses it for that in int8 alone."""
+        return self.quantized and self.config.has_cdp
+
+    @property
     def itemsize(self) -> int:
         return 1 if self.quantized else 2
 
